@@ -1,0 +1,1 @@
+"""Settings, as small frozen dataclasses. Nothing here imports torch, so they load and validate at once."""

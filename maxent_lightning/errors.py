@@ -1,0 +1,15 @@
+"""The errors that the command line reports in a line or two, without a traceback."""
+
+
+class UsageError(ValueError):
+    """A setting, a data file or a reward function is wrong, and the message says which."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on, for a reason outside this package that the message names."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raise a `UsageError` unless the condition holds."""
+    if not condition:
+        raise UsageError(message)

@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def _folder_named_by(variable):
+    if variable not in os.environ:
+        pytest.skip(f"{variable} is not set")
+    return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of public data sets, which this repository may not ship."""
+    return _folder_named_by("MAXENT_DATA_DIR")
+
+
+@pytest.fixture(scope="session")
+def original_recipes():
+    """The original MaxEnt-GRPO's `configs/recipes` folder."""
+    return _folder_named_by("MAXENT_RECIPES_DIR")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.support.tiny import tiny_tokenizer
+
+    return tiny_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    """A tiny Llama and its tokenizer on disk."""
+    from tests.support.tiny import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"))
