@@ -1,0 +1,189 @@
+"""How completions are scored."""
+
+import math
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, field
+from types import FunctionType
+from typing import Any
+
+from maxent_lightning.errors import require
+
+
+@dataclass(frozen=True)
+class GraderConfig:
+    """The maths grader behind `math_accuracy` and the two `seed_paper_*` rewards."""
+
+    timeout: float = 5.0
+    """Seconds that one symbolic comparison may take. After that the answer is wrong and counts as a timeout."""
+    workers: int = 2
+    """The most worker processes for each rank. They start as they are needed."""
+    memory_mb: int = 2048
+    """The address space of each worker, in MiB."""
+    fast: bool = False
+    """Compare normalised text and plain numbers only, with no symbolic stage and no workers."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.timeout <= 3600, f"rewards.grader.timeout must be in (0, 3600] seconds, not {self.timeout}.")
+        require(self.workers >= 1, f"rewards.grader.workers must be at least 1, not {self.workers}.")
+        require(self.memory_mb >= 256, f"rewards.grader.memory_mb must be at least 256, not {self.memory_mb}.")
+
+
+@dataclass(frozen=True)
+class CodeConfig:
+    """The unit tests behind `python_unit_tests` and `binary_code`."""
+
+    allow_execution: bool = False
+    """Consent to running model-written programs with your user's rights. The limits are not a security boundary."""
+    timeout: float = 6.0
+    """Seconds for all the tests of one completion, shared evenly among input/output cases."""
+    workers: int | None = None
+    """Programs that each rank runs at once. By default one for each CPU core, up to 8."""
+    memory_mb: int = 2048
+    """The address space of a program, in MiB."""
+    output_mb: int = 8
+    """The most that a program may print, or write to any one file, in MiB."""
+
+    def __post_init__(self) -> None:
+        require(0 < self.timeout <= 3600, f"rewards.code.timeout must be in (0, 3600] seconds, not {self.timeout}.")
+        require(self.workers is None or self.workers >= 1, "rewards.code.workers must be at least 1.")
+        require(self.memory_mb >= 64, f"rewards.code.memory_mb must be at least 64, not {self.memory_mb}.")
+        require(self.output_mb >= 1, f"rewards.code.output_mb must be at least 1, not {self.output_mb}.")
+
+
+@dataclass(frozen=True)
+class CosineConfig:
+    """The `cosine` reward, which moves from one value to another as a completion grows."""
+
+    min_value_wrong: float = 0.0
+    """For a wrong answer of length 0."""
+    max_value_wrong: float = -0.5
+    """For a wrong answer of `max_len` characters or more."""
+    min_value_correct: float = 0.5
+    """For a correct answer of `max_len` characters or more."""
+    max_value_correct: float = 1.0
+    """For a correct answer of length 0."""
+    max_len: int = 1000
+    """The full length, in characters."""
+
+    def __post_init__(self) -> None:
+        require(all(map(math.isfinite, astuple(self))), "The values of rewards.cosine must be finite.")
+        require(self.max_len >= 1, f"rewards.cosine.max_len must be at least 1, not {self.max_len}.")
+
+
+@dataclass(frozen=True)
+class RepetitionConfig:
+    """The `repetition_penalty` reward."""
+
+    n_grams: int = 3
+    """Words in each n-gram."""
+    max_penalty: float = -1.0
+    """The value that a completion approaches as all of its n-grams become repeats."""
+
+    def __post_init__(self) -> None:
+        require(self.n_grams >= 1, f"rewards.repetition.n_grams must be at least 1, not {self.n_grams}.")
+        require(-math.inf < self.max_penalty <= 0, "rewards.repetition.max_penalty must be finite and at most 0.")
+
+
+@dataclass(frozen=True)
+class OverlongConfig:
+    """The `soft_overlong_punishment` reward of DAPO (Yu et al. 2025)."""
+
+    max_len: int = 16384
+    """The length at which the penalty reaches -1. It does not limit sampling."""
+    ramp: int = 4096
+    """How long before `max_len` the penalty starts."""
+    in_tokens: bool = False
+    """Measure length in tokens, as DAPO does, and not in characters."""
+
+    def __post_init__(self) -> None:
+        require(
+            1 <= self.ramp <= self.max_len,
+            f"rewards.overlong.ramp ({self.ramp}) must be between 1 and rewards.overlong.max_len ({self.max_len}).",
+        )
+
+
+# The built-in functions that read each field.
+_READERS = {
+    "grader": ("math_accuracy", "seed_paper_boxed_accuracy_math", "seed_paper_answer_tag_accuracy_math"),
+    "code": ("python_unit_tests", "binary_code"),
+    "cosine": ("cosine",),
+    "repetition": ("repetition_penalty",),
+    "overlong": ("soft_overlong_punishment",),
+    "missing_box_penalty": ("missing_boxed_answer_penalty_math",),
+}
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    """The reward functions, and how their scores combine."""
+
+    functions: list[str | Callable[..., Any]] = field(default_factory=lambda: ["math_accuracy"])
+    """Built-in names, import paths (`module.function`, also from the working directory) or Python callables."""
+    weights: list[float] | None = None
+    """One for each function; by default all are 1."""
+    correct_by: str | None = None
+    """The function whose score of at least 1 makes a completion correct; by default the first."""
+    zero_truncated: bool = False
+    """Give a total reward of 0 to a completion that ran into the length limit."""
+    answer_key: str | Callable[..., Any] | None = None
+    """A function, or its import path, from a completion's text to a value that is equal for the same answer."""
+    missing_box_penalty: float = -0.05
+    """What `missing_boxed_answer_penalty_math` gives a completion with no box."""
+    grader: GraderConfig = field(default_factory=GraderConfig)
+    """The maths grader."""
+    code: CodeConfig = field(default_factory=CodeConfig)
+    """Running model-written programs against unit tests."""
+    cosine: CosineConfig = field(default_factory=CosineConfig)
+    """Options of `cosine`."""
+    repetition: RepetitionConfig = field(default_factory=RepetitionConfig)
+    """Options of `repetition_penalty`."""
+    overlong: OverlongConfig = field(default_factory=OverlongConfig)
+    """Options of `soft_overlong_punishment`."""
+
+    def __post_init__(self) -> None:
+        require(
+            isinstance(self.functions, list | tuple) and self.functions,
+            "rewards.functions must be a list of at least one function, such as [math_accuracy].",
+        )
+        if self.weights is not None:
+            require(
+                len(self.weights) == len(self.functions),
+                f"rewards.weights has {len(self.weights)} entries, but rewards.functions has {len(self.functions)}.",
+            )
+            require(all(map(math.isfinite, self.weights)), "rewards.weights must be finite.")
+        require(-math.inf < self.missing_box_penalty <= 0, "rewards.missing_box_penalty must be finite and at most 0.")
+        require(
+            self.code.allow_execution or not self._uses(_READERS["code"]),
+            "The code rewards run model-written programs on this machine, with your user's rights. "
+            "Set rewards.code.allow_execution to true to allow that.",
+        )
+        self._refuse_unread_options()
+
+    def _uses(self, names: tuple[str, ...]) -> bool:
+        return any(builtin_name(function) in names for function in self.functions)
+
+    def _refuse_unread_options(self) -> None:
+        changed = {
+            "grader": self.grader != GraderConfig(),
+            "code": self.code != CodeConfig(),
+            "cosine": self.cosine != CosineConfig(),
+            "repetition": self.repetition != RepetitionConfig(),
+            "overlong": self.overlong != OverlongConfig(),
+            "missing_box_penalty": self.missing_box_penalty != RewardConfig.missing_box_penalty,
+        }
+        for option, readers in _READERS.items():
+            require(
+                not changed[option] or self._uses(readers),
+                f"rewards.{option} is set, but rewards.functions does not hold {' or '.join(readers)}.",
+            )
+
+
+def builtin_name(function: str | Callable[..., Any]) -> str | None:
+    """The built-in that an entry of `functions` would name: `math_accuracy` is also a callable and an import path."""
+    if isinstance(function, FunctionType):
+        function = f"{function.__module__}.{function.__qualname__}"
+    if not isinstance(function, str):
+        return None
+    if function.startswith("maxent_lightning.rewards.") and function.endswith(".math_accuracy"):
+        return "math_accuracy"
+    return None if "." in function else function
