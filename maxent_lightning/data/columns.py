@@ -1,0 +1,169 @@
+"""Finding the prompt and the gold among a row's columns, and checking them."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from maxent_lightning.config.data import SourceConfig
+from maxent_lightning.data.files import SpelledFloat
+from maxent_lightning.data.templates import Content
+from maxent_lightning.errors import UsageError, require
+
+MAX_TEXT = 1_000_000  # characters in a prompt or an answer
+MAX_NESTING = 32
+
+# The first group with a column in the data decides. Two columns of one group are ambiguous.
+_USUAL_NAMES = {
+    "prompt_column": [("problem", "prompt", "question"), ("query", "instruction", "input", "text"), ("messages",)],
+    "answer_column": [
+        ("answer",),
+        ("final_answer", "ground_truth", "reward_model.ground_truth", "gold", "answers"),
+        ("solution",),
+    ],
+}
+
+ColumnPath = tuple[str, ...]
+
+
+def _normalised(name: str) -> str:
+    return "_".join(name.casefold().split())
+
+
+class ColumnFinder:
+    """Knows what a source's columns may be called. Those named for `training` come before the usual names."""
+
+    def __init__(self, source: SourceConfig, training: SourceConfig | None = None) -> None:
+        training = training or SourceConfig()
+        self._other_columns = source.columns
+        self._named = {"prompt_column": source.prompt_column, "answer_column": source.answer_column}
+        inherited = {"prompt_column": training.prompt_column, "answer_column": training.answer_column}
+        self._candidates: dict[str, list[tuple[str, ...]]] = {}
+        for setting, usual in _USUAL_NAMES.items():
+            named, preferred = self._named[setting], inherited[setting]
+            self._candidates[setting] = [(named,)] if named else [(preferred,), *usual] if preferred else usual
+        groups = [group for groups in self._candidates.values() for group in groups]
+        self._known = {_normalised(name) for group in groups for name in group}
+
+    def is_known(self, name: str) -> bool:
+        return _normalised(name) in self._known
+
+    def find(self, rows: Iterable[Any], label: str) -> "Columns":
+        """Choose the columns from the first rows of the source called `label`."""
+        paths = list(dict.fromkeys(path for row in rows for path in _paths(row)))
+        require(paths, f"{label} has no rows with named columns, such as `problem` and `answer`.")
+        listing = f"Its columns are: {', '.join(repr('.'.join(path)) for path in paths):.600}."
+
+        def choose(setting: str, groups: list[tuple[str, ...]]) -> ColumnPath | None:
+            found = next(filter(None, (_matches(group, paths) for group in groups)), [])
+            if len(found) > 1:
+                choices = " or ".join(repr(".".join(path)) for path in found)
+                raise UsageError(f"{label}: set {setting} to choose {choices}. {listing}")
+            return found[0] if found else None
+
+        def insist(setting: str, name: str) -> ColumnPath:
+            path = choose(setting, [(name,)])
+            if path is None:
+                raise UsageError(f"{label} has no column {name!r} ({setting}). {listing}")
+            return path
+
+        prompt, answer = (
+            insist(setting, name) if name else choose(setting, self._candidates[setting])
+            for setting, name in self._named.items()
+        )
+        if prompt is None:
+            raise UsageError(f"{label}: set prompt_column to the column of questions. {listing}")
+        require(prompt != answer, f"{label}: prompt_column and answer_column are the same column.")
+        if self._other_columns is None:
+            return Columns(prompt, answer, [path[0] for path in paths if len(path) == 1], keep_unlisted=True)
+        return Columns(prompt, answer, [insist("columns", name)[0] for name in self._other_columns], False)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where the rows of one source keep their parts."""
+
+    prompt: ColumnPath
+    answer: ColumnPath | None
+    others: list[str]
+    keep_unlisted: bool
+
+    def split(self, row: Any) -> tuple[Content, dict[str, Any]]:
+        """A row's prompt and the columns that rewards receive. A `UsageError` says what is wrong with a bad row."""
+        require(isinstance(row, Mapping), "it is not an object with named columns")
+        content = _checked_content(_plain(_lookup(row, self.prompt), keep_spelling=True))
+        names = [*self.others, *row] if self.keep_unlisted else self.others
+        columns = {name: _plain(row.get(name)) for name in dict.fromkeys(names) if (name,) != self.prompt}
+        if self.answer is not None:
+            gold = _plain(_lookup(row, self.answer), keep_spelling=True)
+            require(not _is_empty(gold), "the answer is empty")
+            require(len(str(gold)) <= MAX_TEXT, f"the answer is longer than {MAX_TEXT:,} characters")
+            columns["answer"] = gold
+            if len(self.answer) == 1 and self.answer[0] in columns:
+                columns[self.answer[0]] = gold
+        return content, columns
+
+
+def _paths(row: Any, depth: int = 0) -> Iterator[ColumnPath]:
+    if isinstance(row, Mapping) and depth < MAX_NESTING:
+        for name, value in row.items():
+            if isinstance(name, str):
+                yield (name,)
+                yield from ((name, *rest) for rest in _paths(value, depth + 1))
+
+
+def _matches(names: tuple[str, ...], paths: list[ColumnPath]) -> list[ColumnPath]:
+    found = []
+    for name in names:
+        exact = [path for path in paths if ".".join(path) == name]
+        found += exact or [path for path in paths if _normalised(".".join(path)) == _normalised(name)]
+    return found
+
+
+def _lookup(value: Any, path: ColumnPath) -> Any:
+    for name in path:
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
+def _plain(value: Any, keep_spelling: bool = False, depth: int = 0) -> Any:
+    if isinstance(value, SpelledFloat):
+        return value.spelling if keep_spelling else float(value)
+    if not isinstance(value, list | dict):
+        return value
+    require(depth < MAX_NESTING, f"it is nested more than {MAX_NESTING} levels deep")
+    if isinstance(value, list):
+        return [_plain(item, keep_spelling, depth + 1) for item in value]
+    # Spelling matters for answers and lists of them. Numbers inside a record, such as test cases, stay numbers.
+    return {name: _plain(item, False, depth + 1) for name, item in value.items()}
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list) and not value) or (isinstance(value, float) and math.isnan(value))
+
+
+def _checked_content(content: Any) -> Content:
+    require(not _is_empty(content), "the prompt is empty")
+    if isinstance(content, str):
+        texts = [content]
+    else:
+        require(
+            isinstance(content, list) and all(map(_is_message, content)),
+            "the prompt is neither text nor a list of messages, each with a role and text as content",
+        )
+        texts = [message["content"] for message in content]
+        while content and content[-1]["role"] == "assistant":  # a worked solution, which the model must not see
+            content = content[:-1]
+        require(content and content[-1]["content"].strip(), "the prompt is empty")
+    require(sum(map(len, texts)) <= MAX_TEXT, f"the prompt is longer than {MAX_TEXT:,} characters")
+    try:
+        "".join(texts).encode()
+    except UnicodeEncodeError as error:
+        raise UsageError("the prompt holds half of a surrogate pair, which is not text") from error
+    return content
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(part), str) for part in ("role", "content"))

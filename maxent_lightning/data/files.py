@@ -1,0 +1,147 @@
+"""Reading local files row by row.
+
+The loaders of `datasets` infer a type for each column, which turns 007 into 7 and NA into nothing. These do not.
+"""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow
+import pyarrow.parquet
+
+from maxent_lightning.errors import UsageError, require
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+MAX_LINE = 64_000_000  # characters
+_HEADER_WITHIN = 50  # lines
+_PADDING = " \t\N{NO-BREAK SPACE}"
+
+NumberedRows = Iterator[tuple[int, Any]]
+"""Each row with the number that an editor or a spreadsheet shows beside it."""
+
+
+class SpelledFloat(float):
+    """A JSON number such as 1e5 or 0.10, whose spelling a float would lose."""
+
+    spelling: str
+
+
+def read_file(path: Path, is_known_column: Callable[[str], bool]) -> NumberedRows:
+    """The rows of a file. `is_known_column` tells the header of a table from a title above it."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".parquet":
+            with pyarrow.parquet.ParquetFile(path) as table:
+                yield from enumerate((row for batch in table.iter_batches(1000) for row in batch.to_pylist()), 1)
+            return
+        with path.open(encoding="utf-8-sig") as file:
+            if suffix in (".csv", ".tsv"):
+                yield from _read_table(file, "\t,;|" if suffix == ".tsv" else ",;\t|", is_known_column)
+            else:
+                yield from _read_json(file) if suffix == ".json" else _read_json_lines(file)
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, `CSV UTF-8`).") from error
+    except (OSError, pyarrow.ArrowInvalid, UsageError) as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        require(len(line) <= MAX_LINE, f"row {number} is longer than {MAX_LINE:,} characters.")
+        yield line
+
+
+def _parse_float(spelling: str) -> float:
+    if repr(float(spelling)) == spelling:
+        return float(spelling)
+    number = SpelledFloat(spelling)
+    number.spelling = spelling
+    return number
+
+
+def _parse_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return result
+
+
+_JSON = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_parse_object)
+
+
+def _read_json_lines(file: TextIO) -> NumberedRows:
+    for number, line in enumerate(_lines(file), 1):
+        if line.strip():
+            try:
+                yield number, _JSON.decode(line)
+            except json.JSONDecodeError as error:
+                problem = f"{error.msg}, at character {error.pos + 1}"
+                raise UsageError(f"row {number} is not one JSON object on one line ({problem}).") from error
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"row {number} cannot be read: {error}.") from error
+
+
+def _read_json(file: TextIO) -> NumberedRows:
+    """A list of objects, or the JSON Lines that `Dataset.to_json` writes under this suffix."""
+    first_line = next((line.strip() for line in _lines(file) if line.strip()), "")
+    file.seek(0)
+    if first_line.startswith("{") and first_line.endswith("}"):
+        yield from _read_json_lines(file)
+        return
+    try:
+        rows = _JSON.decode(file.read())
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"it is not valid JSON ({error}).") from error
+    except ValueError as error:
+        raise UsageError(f"it cannot be read: {error}.") from error
+    require(isinstance(rows, list), "it must hold a list with one object for each prompt.")
+    yield from enumerate(rows, 1)
+
+
+def _read_table(file: TextIO, delimiters: str, is_known_column: Callable[[str], bool]) -> NumberedRows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    skipped, delimiter = _find_header(list(islice(_lines(file), _HEADER_WITHIN)), delimiters, is_known_column)
+    file.seek(0)
+    reader = csv.reader(islice(_lines(file), skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = skipped
+    try:
+        header = _trimmed(next(reader, []))
+        number += 1
+        repeated = [name for name, count in Counter(header).items() if name and count > 1]
+        require(not repeated, f"the header repeats {', '.join(repeated)}.")
+        for number, cells in enumerate(map(_trimmed, reader), skipped + 2):
+            require(
+                len(cells) <= len(header),
+                f"row {number} has {len(cells)} cells and the header {len(header)}. Quote cells that hold {delimiter!r}.",
+            )
+            if cells and cells != header:
+                padded = cells + [""] * (len(header) - len(cells))
+                yield number, {name: cell for name, cell in zip(header, padded, strict=True) if name}
+    except csv.Error as error:
+        raise UsageError(f"row {number + 1} has a quotation mark that is not closed or doubled ({error}).") from error
+
+
+def _find_header(lines: list[str], delimiters: str, is_known_column: Callable[[str], bool]) -> tuple[int, str]:
+    """The line and the delimiter that give the most known column names, or else the most cells."""
+
+    def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
+        index, delimiter = candidate
+        cells = _trimmed(next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True)))
+        known = sum(map(is_known_column, cells))
+        return known, -index if known or len(cells) > 1 else -len(lines), len(cells)
+
+    candidates = [(index, delimiter) for index in range(len(lines)) for delimiter in delimiters]
+    return max(candidates, key=merit, default=(0, delimiters[0]))
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    cells = [cell.strip(_PADDING) for cell in cells]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells

@@ -1,0 +1,122 @@
+"""From a source's rows to prompts."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from maxent_lightning.config.data import PromptConfig, SourceConfig
+from maxent_lightning.data.columns import Columns
+from maxent_lightning.data.sources import VALIDATION_SPLITS, Source, as_source_config
+from maxent_lightning.data.store import PromptStore
+from maxent_lightning.data.templates import PromptFormat
+from maxent_lightning.errors import UsageError, require
+from maxent_lightning.rollout import Prompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from maxent_lightning.config.data import Location
+
+_ROWS_AT_ONCE = 256
+_ROWS_NAMED = 5
+Item = TypeVar("Item")
+warn = rank_zero_only(logging.getLogger(__name__).warning)
+
+
+def load_prompts(
+    source: "SourceConfig | Location", prompt_config: PromptConfig, tokenizer: "PreTrainedTokenizerBase"
+) -> Sequence[Prompt]:
+    """Read, check and tokenise one source. Of several splits, the default is the one for validation."""
+    rows = Source(as_source_config(source), VALIDATION_SPLITS)
+    return PromptStore.write(read_prompts(rows, PromptFormat(prompt_config, tokenizer)))
+
+
+def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+def read_prompts(source: Source, prompt_format: PromptFormat, during_training: bool = False) -> Iterator[Prompt]:
+    """The prompts of a source. During training a bad row is reported at once, and does not end the run."""
+    batches = in_batches(source.rows(), _ROWS_AT_ONCE)
+    first = next(batches, [])
+    columns = source.column_finder.find((row for _, row in first), source.label)
+    reader = _Reader(source, columns, prompt_format)
+    for batch in chain([first], batches):
+        prompts = reader.read(batch)
+        if during_training:
+            reader.report(stop_on_bad_rows=batch is first)
+        elif reader.has_fatal_rows:
+            break
+        yield from prompts
+    reader.report(stop_on_bad_rows=not during_training)
+
+
+class _Reader:
+    """Turns rows into prompts, and keeps account of those that it leaves out or shortens."""
+
+    def __init__(self, source: Source, columns: Columns, prompt_format: PromptFormat) -> None:
+        self._source = source
+        self._columns = columns
+        self._format = prompt_format
+        self._too_long = f"the prompt is longer than data.prompt.max_length ({prompt_format.config.max_length} tokens)"
+        self._kept = 0
+        self._counts: Counter[tuple[str, str]] = Counter()  # by outcome and reason
+        self._first_rows: dict[tuple[str, str], list[int]] = defaultdict(list)
+
+    @property
+    def has_fatal_rows(self) -> bool:
+        return any(outcome == "cannot use" for outcome, _ in self._counts)
+
+    def read(self, rows: list[tuple[int, Any]]) -> list[Prompt]:
+        parts, texts = [], []
+        for number, row in rows:
+            try:
+                content, columns = self._columns.split(row)
+                texts.append(self._format.render(content))
+                parts.append((number, content, columns))
+            except UsageError as error:
+                self._note("left out" if self._source.config.skip_bad_rows else "cannot use", str(error), number)
+        prompts = []
+        for (number, content, columns), ids in zip(parts, self._format.encode(texts), strict=True):
+            fitted = ids if len(ids) <= self._format.config.max_length else self._fit(number, content)
+            if fitted is not None:
+                prompts.append(Prompt(fitted, content, columns, self._format.prefill, self._format.stop))
+        self._kept += len(prompts)
+        return prompts
+
+    def report(self, stop_on_bad_rows: bool) -> None:
+        """Say what happened to the rows since the last report."""
+        findings = [self._describe(*finding) for finding in islice(self._counts, _ROWS_NAMED)]
+        message = f"{self._source.label}: {'; '.join(findings)}."
+        if stop_on_bad_rows and self.has_fatal_rows:
+            is_length = all(reason == self._too_long for _, reason in self._counts)
+            raise UsageError(message if is_length else f"{message} Correct them, or set the source's skip_bad_rows.")
+        require(self._kept, f"{message} No prompt is left.")
+        if findings:
+            warn(message)
+        self._counts.clear()
+        self._first_rows.clear()
+
+    def _fit(self, number: int, content: Any) -> list[int] | None:
+        overlong = self._format.config.overlong
+        ids = self._format.keep_end(content) if overlong == "keep_end" else None
+        outcome = "cannot use" if overlong == "error" else "left out" if ids is None else "shortened"
+        self._note(outcome, self._too_long, number)
+        return ids
+
+    def _note(self, outcome: str, reason: str, number: int) -> None:
+        self._counts[outcome, reason] += 1
+        if self._counts[outcome, reason] <= _ROWS_NAMED:
+            self._first_rows[outcome, reason].append(number)
+
+    def _describe(self, outcome: str, reason: str) -> str:
+        count, numbers = self._counts[outcome, reason], ", ".join(map(str, self._first_rows[outcome, reason]))
+        if count == 1:
+            return f"{outcome} row {numbers}, because {reason}"
+        return f"{outcome} {count:,} rows ({numbers}{', ...' if count > _ROWS_NAMED else ''}), because {reason}"

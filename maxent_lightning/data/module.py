@@ -1,0 +1,198 @@
+"""The `data:` section of a run."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+
+from maxent_lightning.config.data import LoaderConfig, PromptConfig, SourceConfig
+from maxent_lightning.data.loading import read_prompts
+from maxent_lightning.data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, Source, as_source_config, source_name
+from maxent_lightning.data.steps import Host, TrainingSteps, ValidationStep
+from maxent_lightning.data.store import PromptStore
+from maxent_lightning.data.stream import PromptStream, StreamedPrompts
+from maxent_lightning.data.templates import PromptFormat
+from maxent_lightning.errors import require
+from maxent_lightning.rollout import Prompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from maxent_lightning.config.data import Location
+
+    OneSource = SourceConfig | Location
+    Sources = Sequence[OneSource] | OneSource
+else:  # The command line reads these annotations. Python callers may also pass paths, data sets and lists of rows.
+    OneSource = SourceConfig
+    Sources = list[SourceConfig | str]
+
+_HELD_OUT = "held_out"
+
+
+class PromptDataModule(LightningDataModule):
+    """Training and validation prompts, tokenised once."""
+
+    prompt_format: PromptFormat
+    """The prompt config bound to the tokenizer, after `setup`."""
+
+    def __init__(
+        self,
+        train: OneSource = SourceConfig(),  # noqa: B008
+        validation: Sources | None = None,
+        *,
+        mixture: Sources | None = None,
+        test_split_size: float | None = None,
+        split_seed: int = 0,
+        prompt: PromptConfig = PromptConfig(),  # noqa: B008
+        prompts_per_rollout: int = 8,
+        loader: LoaderConfig = LoaderConfig(),  # noqa: B008
+    ) -> None:
+        """
+        Args:
+            train: The training prompts.
+            validation: The validation sets, each a name or a source with the settings of `train`. By default the
+                test split of `train`, if it has one; [] for none.
+            mixture: Several training sources, instead of `train`.
+            test_split_size: The fraction of the training prompts to hold out, as the validation set `held_out`.
+            split_seed: Decides which rows `weight` keeps and `test_split_size` holds out, whatever the run's seed.
+            prompt: How a row becomes tokens.
+            prompts_per_rollout: The prompts in one rollout, over all devices.
+            loader: How training prompts are dealt into rollouts.
+        """
+        super().__init__()
+        self._train = as_source_config(train)
+        self._mixture = _as_source_configs(mixture)
+        self._validation = None if validation is None else _as_source_configs(validation)
+        self._test_split_size = test_split_size
+        self._split_seed = split_seed
+        self.prompt_config = prompt
+        self.prompts_per_rollout = prompts_per_rollout
+        self._loader_config = loader
+        self._check_settings()
+        self._forget_prompts(tokenizer=None)
+
+    def setup(self, stage: str = "fit", tokenizer: "PreTrainedTokenizerBase | None" = None) -> None:
+        """Load what the stage needs, unless it is already loaded. The default tokenizer is the LightningModule's."""
+        if tokenizer is None:
+            require(self.trainer, "Without a Trainer, setup needs a tokenizer.")
+            tokenizer = self._host.tokenizer
+        if tokenizer is not self._tokenizer:
+            self.prompt_format = PromptFormat(self.prompt_config, tokenizer)
+            self._forget_prompts(tokenizer)
+        if self._training is None and (stage == "fit" or self._test_split_size):
+            self._load_training()
+        self._load_validation()
+        is_continued = self._stream is not None and self.trainer is not None and self.trainer.global_step > 0
+        if stage == "fit" and not is_continued:
+            assert self._training is not None
+            seed = self._host.seed if self.trainer else 0
+            self._stream = PromptStream(self._training, self.prompts_per_rollout, self._loader_config, seed)
+
+    @property
+    def validation_sets(self) -> dict[str, Sequence[Prompt]]:
+        return dict(self._validation_sets)
+
+    @property
+    def stream(self) -> PromptStream:
+        """The training prompts in their order."""
+        require(self._stream is not None, "The training prompts are not loaded: call setup('fit') first.")
+        return cast(PromptStream, self._stream)
+
+    @property
+    def rollouts_per_epoch(self) -> int | None:
+        """The most rollouts in a pass; None for a stream."""
+        return self.stream.rollouts_per_epoch
+
+    @property
+    def longest_prompt(self) -> int:
+        """In tokens, over all that is loaded. For a stream, the limit."""
+        if isinstance(self._training, StreamedPrompts):
+            return self.prompt_config.max_length
+        return max((store.longest for store in (self._training, *self._validation_sets.values()) if store), default=0)
+
+    def examples(self) -> list[Prompt]:
+        """The first prompt of each loaded training source."""
+        return list(self._examples)
+
+    def train_dataloader(self) -> TrainingSteps:
+        return TrainingSteps(self.stream, self._host)
+
+    def val_dataloader(self) -> ValidationStep | list[ValidationStep]:
+        return ValidationStep(list(self._validation_sets)) if self._validation_sets else []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._stream is None else self._stream.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict and self._stream is not None and (self.trainer is None or self.trainer.state.fn == "fit"):
+            self._stream.load_state_dict(state_dict)
+
+    @property
+    def _host(self) -> Host:
+        assert self.trainer is not None
+        return cast(Host, self.trainer.lightning_module)
+
+    def _check_settings(self) -> None:
+        size = self._test_split_size
+        require(self.prompts_per_rollout >= 1, "data.prompts_per_rollout must be at least 1.")
+        require(size is None or 0 < size < 1, f"data.test_split_size must be a fraction in (0, 1); got {size}.")
+        require(self._split_seed >= 0, "data.split_seed must be at least 0.")
+        require(self._train.source is None or not self._mixture, "Give data.train.source or data.mixture, not both.")
+        names = Counter([*map(source_name, self._validation or []), *([_HELD_OUT] if size else [])])
+        for name, count in names.items():
+            require(count == 1, f"data.validation: {count} sets are called {name!r}. Give each its own `name`.")
+
+    def _forget_prompts(self, tokenizer: "PreTrainedTokenizerBase | None") -> None:
+        self._tokenizer = tokenizer
+        configs = self._mixture or ([] if self._train.source is None else [self._train])
+        self._sources = [Source(config, TRAINING_SPLITS, self._split_seed) for config in configs]
+        self._training: PromptStore | StreamedPrompts | None = None
+        self._validation_sets: dict[str, PromptStore] = {}
+        self._examples: list[Prompt] = []
+        self._stream: PromptStream | None = None
+
+    def _load_training(self) -> None:
+        require(self._sources, "There is no training data. Set data.train.source or data.mixture.")
+        self._examples = []
+        if self._mixture or not self._sources[0].is_stream:
+            self._training = self._hold_out(PromptStore.write(self._read_training_sources()))
+            return
+        require(not self._test_split_size, "data.test_split_size cannot split a stream. Give data.validation.")
+        stream = StreamedPrompts(partial(read_prompts, self._sources[0], self.prompt_format, during_training=True))
+        self._examples = [next(iter(stream))]
+        self._training = stream
+
+    def _read_training_sources(self) -> Iterator[Prompt]:
+        for source in self._sources:
+            prompts = read_prompts(source, self.prompt_format)
+            self._examples.append(next(prompts))
+            yield self._examples[-1]
+            yield from prompts
+
+    def _hold_out(self, prompts: PromptStore) -> PromptStore:
+        if not self._test_split_size:
+            return prompts
+        count = math.ceil(round(len(prompts) * self._test_split_size, 6))
+        require(0 < count < len(prompts), f"data.test_split_size holds out {count} of the {len(prompts)} prompts.")
+        order = np.random.default_rng(self._split_seed).permutation(len(prompts))
+        self._validation_sets[_HELD_OUT] = prompts.select(np.sort(order[:count]))
+        return prompts.select(np.sort(order[count:]))
+
+    def _load_validation(self) -> None:
+        sources = [Source(each, VALIDATION_SPLITS, self._split_seed, self._train) for each in self._validation or []]
+        if self._validation is None and self._train.source is not None and not self._test_split_size:
+            sources = list(filter(None, [self._sources[0].held_out_split()]))
+        for source in sources:
+            if (name := source_name(source.config)) not in self._validation_sets:
+                self._validation_sets[name] = PromptStore.write(read_prompts(source, self.prompt_format))
+
+
+def _as_source_configs(sources: Any) -> list[SourceConfig]:
+    if sources is None:
+        return []
+    is_several = isinstance(sources, list | tuple) and not any(type(item) is dict for item in sources)
+    return [as_source_config(source) for source in (sources if is_several else [sources])]

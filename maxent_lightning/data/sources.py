@@ -1,0 +1,185 @@
+"""From the name of a source to its rows."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from maxent_lightning.config.data import SourceConfig
+from maxent_lightning.data.columns import ColumnFinder
+from maxent_lightning.data.files import SUFFIXES, NumberedRows, read_file
+from maxent_lightning.errors import UsageError, require
+from maxent_lightning.tasks import TASKS, make_task
+from maxent_lightning.tasks.problem import SPLITS
+
+if TYPE_CHECKING:
+    from maxent_lightning.config.data import Location
+
+# Hub id, split and prompt column. The gold is in `answer`.
+PRESETS = {
+    "aime24": ("HuggingFaceH4/aime_2024", "train", "problem"),
+    "aime25": ("yentinglin/aime_2025", "train", "problem"),
+    "amc": ("AI-MO/aimo-validation-amc", "train", "problem"),
+    "math_500": ("HuggingFaceH4/MATH-500", "test", "problem"),
+    "minerva": ("math-ai/minervamath", "test", "question"),
+    "olympiad_bench": ("knoveleng/OlympiadBench", "train", "question"),
+}
+_PRESET_SPELLINGS = {name.replace("_", ""): name for name in PRESETS} | {
+    "aime2024": "aime24",
+    "aime2025": "aime25",
+    "math": "math_500",
+    "olympiad": "olympiad_bench",
+    "oly": "olympiad_bench",
+}
+TRAINING_SPLITS = ("train",)
+VALIDATION_SPLITS = ("test", "validation")
+
+
+def as_source_config(source: "SourceConfig | Location") -> SourceConfig:
+    """The config of a source, with paths as text and presets spelled out."""
+    config = source if isinstance(source, SourceConfig) else SourceConfig(source)
+    if isinstance(config.source, os.PathLike):
+        return replace(config, source=str(Path(config.source).expanduser().absolute()))
+    preset = (
+        _PRESET_SPELLINGS.get(re.sub("[-_]", "", config.source.lower())) if isinstance(config.source, str) else None
+    )
+    if preset is None:
+        return config
+    hub_id, split, prompt_column = PRESETS[preset]
+    return replace(
+        config,
+        source=hub_id,
+        name=config.name or preset,
+        split=config.split or split,
+        prompt_column=config.prompt_column or prompt_column,
+        answer_column=config.answer_column or "answer",
+    )
+
+
+def source_name(config: SourceConfig) -> str:
+    """What metrics call a source."""
+    if config.name or not isinstance(config.source, str):
+        return config.name or "data"
+    path = Path(config.source)
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+
+
+class Source:
+    """One split of a file, data set or task, which can be read any number of times."""
+
+    def __init__(
+        self, config: SourceConfig, usual_splits: tuple[str, ...], seed: int = 0, training: SourceConfig | None = None
+    ) -> None:
+        require(config.source is not None, "A data source needs `source`: a file, a Hub id, a task or a preset.")
+        self.config = config
+        self.label = config.source if isinstance(config.source, str) else config.name or "the data"
+        self.column_finder = ColumnFinder(config, training)
+        self._usual_splits = usual_splits
+        self._seed = seed
+        self._is_task = isinstance(config.source, str) and config.source in TASKS
+        require(self._is_task or not config.task_options, f"{self.label} is not a task, so it takes no task_options.")
+
+    @cached_property
+    def splits(self) -> Mapping[str, Callable[[], NumberedRows]]:
+        """For each split, a function that starts to read it."""
+        location = self.config.source
+        if isinstance(location, str) and not self._is_task and not _is_file(location):
+            location = _load_dataset(location, self.config)
+        else:
+            require(self.config.config is None, f"{self.label} is not a Hub data set, so it takes no `config`.")
+        if not isinstance(location, str):
+            by_split = location if isinstance(location, Mapping) else {"train": location}
+            for rows in by_split.values():
+                require(not isinstance(rows, Iterator), "A generator can be read only once. Give a list or a data set.")
+            return {str(split): partial(_numbered, rows) for split, rows in by_split.items()}
+        if self._is_task:
+            task = make_task(location, self.config.task_options)
+            return {split: partial(_generated, task.rows, split) for split in SPLITS}
+        return {"train": partial(read_file, Path(location).expanduser(), self.column_finder.is_known)}
+
+    @property
+    def split(self) -> str:
+        usual = [split for split in self._usual_splits if split in self.splits]
+        only = list(self.splits) if len(self.splits) == 1 else []
+        split = self.config.split or [*usual, *only, self._usual_splits[0]][0]
+        require(split in self.splits, f"{self.label} has no split {split!r}. Set split to: {', '.join(self.splits)}.")
+        return split
+
+    @property
+    def is_stream(self) -> bool:
+        return self.config.streaming or not isinstance(self.config.source, Sized)
+
+    def rows(self) -> NumberedRows:
+        """The rows that `limit` and `weight` keep, in the source's order."""
+        read, limit = self.splits[self.split], self.config.limit
+        if self.config.weight == 1:
+            return islice(read(), limit)
+        count = sum(1 for _ in islice(read(), limit))
+        is_kept = np.zeros(count, dtype=bool)
+        # The rows that `Dataset.shuffle(seed)` puts first. Rounding keeps 0.29 of 100 rows from being 28.
+        is_kept[np.random.default_rng(self._seed).permutation(count)[: int(round(count * self.config.weight, 6))]] = (
+            True
+        )
+        require(is_kept.any(), f"{self.label}: a weight of {self.config.weight} keeps none of its {count} rows.")
+        return (row for keep, row in zip(is_kept, read(), strict=False) if keep)
+
+    def held_out_split(self) -> "Source | None":
+        """The whole test split beside this one, if there is one."""
+        trained_on = self.config.split or "train"
+        split = next((split for split in VALIDATION_SPLITS if split in self.splits and split != trained_on), None)
+        if split is None or len(self.splits) == 1:
+            return None
+        sibling = Source(replace(self.config, split=split, weight=1.0, limit=None), VALIDATION_SPLITS)
+        sibling.splits = self.splits
+        sibling.label = f"{self.label} ({split} split)"
+        return sibling
+
+
+def _numbered(rows: Any) -> NumberedRows:
+    return enumerate(rows, 1)
+
+
+def _generated(rows_of: Callable[[str], list[dict[str, Any]]], split: str) -> NumberedRows:
+    return enumerate(rows_of(split), 1)
+
+
+def _is_file(location: str) -> bool:
+    """Whether this names a local file. What can only be a path is never looked up on the Hub."""
+    path = Path(location).expanduser()
+    if path.is_file():
+        require(path.suffix.lower() in SUFFIXES, f"{location}: a data file must end in {', '.join(SUFFIXES)}.")
+        return True
+    may_be_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) and path.suffix.lower() not in SUFFIXES
+    require(
+        path.is_dir() or may_be_hub_id,
+        f"There is no file or directory {location!r} (working directory: {Path.cwd()}). A source can also be a Hub id "
+        f"(owner/name), a task ({', '.join(TASKS)}) or a preset ({', '.join(PRESETS)}).",
+    )
+    return False
+
+
+def _load_dataset(location: str, config: SourceConfig) -> Any:
+    import datasets  # takes seconds, which a run on a local file need not spend
+    from datasets.exceptions import DatasetsError
+
+    path = Path(location).expanduser()
+    try:
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            require(config.config is None, "a directory from save_to_disk takes no `config`")
+            return datasets.load_from_disk(str(path))
+        return datasets.load_dataset(
+            str(path) if path.is_dir() else location, config.config, streaming=config.streaming
+        )
+    except ConnectionError as error:
+        raise UsageError(
+            f"{location} is not a local path, and the Hub cannot be reached to download it ({error}). "
+            "Without a network, give a local file or a saved directory."
+        ) from error
+    except (DatasetsError, OSError, ValueError) as error:
+        raise UsageError(f"The data set {location} cannot be loaded: {error.__cause__ or error}") from error

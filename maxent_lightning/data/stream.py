@@ -1,0 +1,144 @@
+"""The order of the training prompts, and the position that training has reached in it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from maxent_lightning.config.data import LoaderConfig
+from maxent_lightning.data.loading import in_batches
+from maxent_lightning.errors import require
+from maxent_lightning.rollout import Prompt
+
+_STATE_VERSION = 1
+_SHUFFLE_BLOCK = 1024  # prompts of a stream that are shuffled among themselves
+
+
+class StreamedPrompts(IterableDataset[Prompt]):
+    """Prompts that are read again on each pass."""
+
+    def __init__(self, read: Callable[[], Iterator[Prompt]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return self._read()
+
+
+class _Order:
+    """A sampler whose indices can be replaced, so that persistent workers outlive a pass."""
+
+    def __init__(self) -> None:
+        self.indices = np.arange(0)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self.indices)
+
+
+class PromptStream:
+    """Hands out the prompts of one pass after another, in the same order on every rank.
+
+    The order depends on the seed and the pass alone, and the position counts only prompts that were handed out.
+    """
+
+    def __init__(
+        self, prompts: Sequence[Prompt] | StreamedPrompts, prompts_per_rollout: int, config: LoaderConfig, seed: int
+    ) -> None:
+        self.prompts_per_rollout = prompts_per_rollout
+        self._config = config
+        self._seed = seed
+        self._size = None if isinstance(prompts, StreamedPrompts) else len(prompts)
+        self._order = _Order()
+        self._loader: DataLoader[Any] = DataLoader(
+            prompts,  # type: ignore[arg-type]
+            batch_size=prompts_per_rollout,
+            sampler=None if self._size is None else self._order,
+            collate_fn=list,
+            # Each worker of a stream would read all of it, or a share that depends on the number of workers.
+            num_workers=min(config.num_workers, 1) if self._size is None else config.num_workers,
+            prefetch_factor=config.prefetch_factor,
+            persistent_workers=config.persistent_workers,
+            generator=torch.Generator(),  # or else it draws a seed from the global generator on each pass
+        )
+        self.start_pass(0)
+        require(
+            not config.drop_last or self._size is None or self._size >= prompts_per_rollout,
+            f"data.loader.drop_last leaves no rollout: there are {self._size} training prompts, and "
+            f"data.prompts_per_rollout is {prompts_per_rollout}.",
+        )
+
+    @property
+    def rollouts_per_epoch(self) -> int | None:
+        """The rollouts in a pass from which `take` takes nothing; None if the length is unknown."""
+        if self._size is None:
+            return None
+        return (math.floor if self._config.drop_last else math.ceil)(self._size / self.prompts_per_rollout)
+
+    @property
+    def epoch(self) -> float:
+        """The passes done, with the fraction of this one where the length is known."""
+        if self._size is None:
+            return float(self.pass_index)
+        left = self._size - self._position
+        is_over = self._config.drop_last and left < self.prompts_per_rollout
+        return self.pass_index + (1.0 if is_over else self._position / self._size)
+
+    def next_rollout(self) -> list[Prompt]:
+        """The prompts of the next rollout; none if the pass is over."""
+        return self.take(len(self.peek_rollout()))
+
+    def peek_rollout(self) -> list[Prompt]:
+        """What `next_rollout` will return, without moving."""
+        prompts = self._peek(self.prompts_per_rollout)
+        return [] if self._config.drop_last and len(prompts) < self.prompts_per_rollout else prompts
+
+    def take(self, count: int) -> list[Prompt]:
+        """Up to `count` more prompts of this pass."""
+        prompts = [self._fetched.popleft() for _ in self._peek(count)]
+        self._position += len(prompts)
+        return prompts
+
+    def start_pass(self, index: int, position: int = 0) -> None:
+        self.pass_index = index
+        self._position = position
+        self._fetched: deque[Prompt] = deque()
+        self._unfetched: Iterator[Prompt] | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "pass": self.pass_index, "position": self._position, "size": self._size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        require(state["version"] == _STATE_VERSION, "The checkpoint's data position is from a newer maxent-lightning.")
+        before, now = ("a stream" if size is None else f"{size:,} prompts" for size in (state["size"], self._size))
+        require(
+            state["size"] == self._size,
+            f"The checkpoint was trained on {before}, and the training data is now {now}. Resume with the same data "
+            "and data.prompt settings, or start a new run from the exported model.",
+        )
+        self.start_pass(state["pass"], state["position"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Iterators cannot be pickled, and the position is enough to make them again."""
+        return {**self.__dict__, "_fetched": deque(), "_unfetched": None}
+
+    def _peek(self, count: int) -> list[Prompt]:
+        if self._unfetched is None:
+            self._unfetched = self._rest_of_pass()
+        self._fetched.extend(islice(self._unfetched, max(count - len(self._fetched), 0)))
+        return list(islice(self._fetched, count))
+
+    def _rest_of_pass(self) -> Iterator[Prompt]:
+        rng = np.random.default_rng([self._seed % 2**64, self.pass_index])
+        if self._size is not None:
+            order = rng.permutation(self._size) if self._config.shuffle else np.arange(self._size)
+            self._order.indices = order[self._position :]
+            return chain.from_iterable(self._loader)
+        prompts: Iterator[Prompt] = chain.from_iterable(self._loader)
+        if self._config.shuffle:
+            blocks = in_batches(prompts, _SHUFFLE_BLOCK)
+            prompts = (block[index] for block in blocks for index in rng.permutation(len(block)))
+        return islice(prompts, self._position, None)

@@ -1,0 +1,118 @@
+"""Writing a question out as the tokens that the model reads."""
+
+import logging
+import re
+from bisect import bisect_left
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import TemplateError
+from lightning.pytorch.utilities import rank_zero_only
+
+from maxent_lightning.config.data import PromptConfig
+from maxent_lightning.errors import UsageError, require
+from maxent_lightning.rollout import Prompt
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Content = str | list[dict[str, Any]]
+warn = rank_zero_only(logging.getLogger(__name__).warning)
+
+
+def _qwen(system: str) -> tuple[str, str]:
+    return f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+
+
+# The text before and after the question. `qwen_math` and `r1` are as published with Dr. GRPO (Liu et al. 2025), after
+# Qwen2.5-Math and DeepSeek-R1; `qwen_boxed` is that of xDr.GRPO.
+_FIXED_TEMPLATES = {
+    "no": ("", ""),
+    "qwen_math": _qwen(r"Please reason step by step, and put your final answer within \boxed{}."),
+    "qwen_boxed": _qwen(r"Return only the final answer inside \boxed{}. Do not explain."),
+    "r1": (
+        "A conversation between User and Assistant. The User asks a question, and the Assistant solves it. The "
+        "Assistant first thinks about the reasoning process in the mind and then provides the User with the answer. "
+        "The reasoning process is enclosed within <think> </think> and answer is enclosed within <answer> </answer> "
+        "tags, respectively, i.e., <think> reasoning process here </think> <answer> answer here </answer>.\nUser: ",
+        "\nAssistant: <think>",
+    ),
+}
+
+
+class PromptFormat:
+    """A prompt config bound to a tokenizer."""
+
+    def __init__(self, config: PromptConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.config = config
+        self.tokenizer = tokenizer
+        can_chat = bool(config.chat_template or tokenizer.chat_template)
+        self.template = ("chat" if can_chat else "no") if config.template == "auto" else str(config.template)
+        require(
+            can_chat or self.template != "chat",
+            "data.prompt.template is chat, but the tokenizer has no chat template. Give data.prompt.chat_template.",
+        )
+        if self.template != "chat" and (config.system_prompt, config.chat_template) != (None, None):
+            warn(f"data.prompt.system_prompt and chat_template have no effect under the template `{self.template}`.")
+        self.stop = ("</answer>",) if self.template == "r1" else ()
+        self.prefill = self._opening_of_turn() + config.prefill
+        self._start_ids = [] if self.template == "chat" else self._ids_added_at_start()
+
+    def render(self, content: Content) -> str:
+        """The prompt as text, with the prefill."""
+        return self._apply_template(content) + self.config.prefill
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Tokenise rendered prompts. Each starts with one BOS if the model expects it, and gets no EOS."""
+        encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+        start = self._start_ids
+        return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
+
+    def prompt(self, content: Content, **columns: Any) -> Prompt:
+        """One prompt, of any length, from a question or chat messages."""
+        return Prompt(self.encode([self.render(content)])[0], content, columns, self.prefill, self.stop)
+
+    def keep_end(self, content: Content) -> list[int] | None:
+        """The ids after cutting the start of the question until the prompt fits; None if nothing of it can stay."""
+        question = content if isinstance(content, str) else content[-1]["content"]
+
+        def ids_without(characters: int) -> list[int]:
+            rest = question[characters:]
+            shortened = rest if isinstance(content, str) else [*content[:-1], {**content[-1], "content": rest}]
+            return self.encode([self.render(shortened)])[0]
+
+        cut = bisect_left(range(len(question)), True, key=lambda n: len(ids_without(n)) <= self.config.max_length)
+        return ids_without(cut) if cut < len(question) else None
+
+    def _apply_template(self, content: Content) -> str:
+        if self.template == "chat":
+            return self._apply_chat_template(content)
+        if not isinstance(content, str):
+            require(len(content) == 1, f"it has several messages, and the template `{self.template}` holds one")
+            content = str(content[0]["content"])
+        before, after = _FIXED_TEMPLATES[self.template]
+        return before + content + after
+
+    def _apply_chat_template(self, content: Content) -> str:
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if self.config.system_prompt is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.config.system_prompt}, *messages]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, chat_template=self.config.chat_template, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise UsageError(f"the chat template failed ({error}); see data.prompt") from error
+        return str(text)
+
+    def _opening_of_turn(self) -> str:
+        """`r1` and the chat templates of reasoning models open a <think> tag, which format rewards must see."""
+        question = "What is 1 + 1?"
+        text = self._apply_template(question)
+        require(question in text, "The chat template leaves out the question. Check data.prompt.chat_template.")
+        opening = re.search(r"<think>\s*\Z", text)
+        return opening.group() if opening else ""
+
+    def _ids_added_at_start(self) -> list[int]:
+        probe = self.tokenizer("a", return_special_tokens_mask=True)
+        return probe["input_ids"][: len(list(takewhile(bool, probe["special_tokens_mask"])))]
