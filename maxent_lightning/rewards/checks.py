@@ -1,0 +1,63 @@
+"""Whether a built-in reward suits the rows and the sampling that it will meet."""
+
+from collections.abc import Collection
+
+from maxent_lightning import tasks
+from maxent_lightning.errors import require
+from maxent_lightning.rewards.builtin import Builtin
+from maxent_lightning.rewards.code.suites import read_suite
+from maxent_lightning.rewards.golds import alternatives
+from maxent_lightning.rollout import Prompt
+
+
+def applies(reward: Builtin, prompt: Prompt) -> bool:
+    """Whether the row has the kind of gold that the reward reads. In a mixture, some rows do not."""
+    gold = prompt.columns.get("answer")
+    match reward.needs:
+        case "task":
+            return tasks.is_task_record(gold)
+        case "maths":
+            return not tasks.is_task_record(gold) and bool(alternatives(gold))
+        case "tests":
+            return read_suite(prompt) is not None
+    return True
+
+
+def check_gold(name: str, reward: Builtin, prompt: Prompt, others: Collection[Builtin]) -> None:
+    """Refuse a row that lacks the reward's gold, unless it is meant for another of the rewards."""
+    if applies(reward, prompt) or any(o.judges and o.needs != reward.needs and applies(o, prompt) for o in others):
+        return
+    columns = f"Its columns are: {', '.join(prompt.columns) or 'none but the prompt'}."
+    require(
+        not tasks.is_task_record(prompt.columns.get("answer")),
+        f"The rows come from a built-in task, which {name} cannot grade. Use task_accuracy in rewards.functions.",
+    )
+    require(
+        reward.needs != "task",
+        "task_accuracy grades built-in tasks, but this row's gold is no task record. For maths, use math_accuracy.",
+    )
+    require(
+        reward.needs != "tests",
+        f"{name} found no tests in the row: it reads `test_list`, `test`, `input_output` or the gold. {columns}",
+    )
+    require("answer" in prompt.columns, f"{name} needs a gold answer, but the row has no answer column. {columns}")
+
+
+def check_attainable(name: str, reward: Builtin, prompt: Prompt, stop_at_first_box: bool) -> None:
+    """Refuse a reward for tags that the completion could never earn in full."""
+    if not reward.layout:
+        return
+    require(
+        not stop_at_first_box,
+        f"{name} rewards a closing </answer> tag, which stop_at_first_box cuts off. Drop one of the two.",
+    )
+    for stop in prompt.stop:
+        require(
+            stop not in reward.layout[:-1],
+            f"{name} cannot be earned: the stop string {stop!r} ends a completion before its </answer>.",
+        )
+    opening = reward.layout.partition("1")[0]
+    require(
+        not reward.from_start or opening.startswith(prompt.prefill) or prompt.prefill.startswith(opening),
+        f"{name} cannot be earned: it wants {opening!r} first, but the prompt opens the reply with {prompt.prefill!r}.",
+    )

@@ -1,0 +1,176 @@
+"""Users' own functions: finding them, calling them as TRL's GRPOTrainer does, and saying where they went wrong."""
+
+import asyncio
+import copy
+import functools
+import importlib
+import inspect
+import math
+import os
+import pkgutil
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from maxent_lightning.errors import UsageError, require
+from maxent_lightning.rollout import Completion, Prompt
+
+_SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Report whatever a user's code raises in one line, with the innermost place in the user's own files."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frames_beyond = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+        own = [frame for frame in frames_beyond if not frame.filename.startswith(_LIBRARIES)]
+        place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+        raise UsageError(f"{culprit} raised {type(error).__name__}: {error}{place}") from error
+
+
+def load(entry: str | Callable[..., Any], setting: str) -> Callable[..., Any]:
+    """The callable itself, or the one at an import path. The working directory is searched first."""
+    found = entry
+    if isinstance(entry, str):
+        require(
+            all(part.isidentifier() for part in entry.replace(":", ".").split(".")) and ".py:" not in entry,
+            f"{setting}: {entry!r} is not an import path. For `score` in my_rewards.py, write my_rewards.score.",
+        )
+        here = str(Path.cwd())
+        sys.path.insert(0, here)
+        importlib.invalidate_caches()
+        try:
+            with blaming(f"{setting}: importing {entry}"):
+                # With a colon, a module that fails to import is reported, not taken for a missing attribute.
+                found = pkgutil.resolve_name(entry if ":" in entry else _with_colon(entry))
+        finally:
+            sys.path.remove(here)
+            if here not in sys.path:
+                sys.path.append(here)  # For the imports that the function makes when it is called.
+    if not callable(found) or inspect.isclass(found):
+        raise UsageError(f"{setting}: {entry!r} must be a function or a callable object, not {type(found).__name__}.")
+    return found
+
+
+def _with_colon(path: str) -> str:
+    return ":".join(path.rsplit(".", 1)) if "." in path else path
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The name that TRL would log the function under."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+class CustomReward:
+    """A user's reward function, which gets the keywords that its signature takes."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._title, self._function = f"The reward function {name}", function
+        with blaming(self._title):
+            parameters = inspect.signature(function).parameters.values()
+        named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        require(
+            all(each.kind != each.POSITIONAL_ONLY for each in named),
+            f"{self._title} is called by keyword, so it cannot have positional-only parameters.",
+        )
+        self._takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+        self._named = {each.name for each in named}
+        self._required = [each.name for each in named if each.default is each.empty]
+
+    def check(self, columns: Iterable[str]) -> None:
+        """Refuse rows that lack a column which the function requires."""
+        available = [*_SUPPLIED, *columns]
+        missing = [name for name in self._required if name not in available]
+        require(
+            not missing,
+            f"{self._title} needs {', '.join(missing)}, which the rows lack. It can have: {', '.join(available)}.",
+        )
+
+    def start(self, keywords: dict[str, Any], count: int) -> Callable[[], list[float | None]]:
+        """Call the function. An async one goes on in the background until the result is asked for."""
+        self.check(name for name in keywords if name not in _SUPPLIED)
+        taken = {name: copy.copy(value) for name, value in keywords.items() if self._takes_all or name in self._named}
+        with blaming(self._title):
+            result = self._function(**taken)
+        if not inspect.isawaitable(result):
+            return lambda: self._scores(result, count)
+        future = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
+
+        def finish() -> list[float | None]:
+            with blaming(self._title):
+                returned = future.result()
+            return self._scores(returned, count)
+
+        return finish
+
+    def _scores(self, returned: Any, count: int) -> list[float | None]:
+        place = _definition(self._function)
+        wanted = f"{self._title}{place} must return one number or None for each of the {count} completions"
+        try:
+            items = None if isinstance(returned, str | bytes | Mapping | set) else iter(returned)
+        except TypeError:
+            items = None
+        if items is None:
+            raise UsageError(f"{wanted}, not a {type(returned).__name__}.")
+        with blaming(self._title):  # A generator runs only now.
+            values = list(items)
+        require(len(values) == count, f"{wanted}, but returned {len(values)}.")
+        return [_score(value, wanted) for value in values]
+
+
+def _score(value: Any, wanted: str) -> float | None:
+    try:
+        score = math.nan if value is None else math.inf if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        score = math.inf
+    if math.isinf(score):
+        raise UsageError(f"{wanted}, all finite, but one is {value!r:.60}.")
+    return None if math.isnan(score) else score
+
+
+def _definition(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    target = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    if inspect.isfunction(target) or inspect.ismethod(target):
+        return f" ({target.__code__.co_filename}, line {target.__code__.co_firstlineno})"
+    return ""
+
+
+async def _awaited(awaitable: Awaitable[Any]) -> Any:
+    return await awaitable
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for good, as async clients bind to theirs; in a thread, as a notebook already runs one."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async-rewards", daemon=True).start()
+    return loop
+
+
+os.register_at_fork(after_in_child=_event_loop.cache_clear)
+
+
+def row_keywords(rows: Sequence[tuple[Prompt, Completion]]) -> dict[str, list[Any]]:
+    """The keywords that hold one entry for each completion. After chat prompts, completions are messages too."""
+    columns = dict.fromkeys(name for prompt, _ in rows for name in prompt.columns)
+    return {name: [prompt.columns.get(name) for prompt, _ in rows] for name in columns} | {
+        "prompts": [copy.deepcopy(prompt.content) for prompt, _ in rows],
+        "completions": [
+            completion.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": completion.text}]
+            for prompt, completion in rows
+        ],
+        "completion_ids": [list(completion.token_ids) for _, completion in rows],
+    }

@@ -1,0 +1,1 @@
+"""Deciding whether a final answer equals the gold."""

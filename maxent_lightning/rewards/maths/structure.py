@@ -1,0 +1,79 @@
+"""Taking a normalised answer apart."""
+
+import re
+
+from maxent_lightning.rewards.maths.notation import compact, enclosed, split
+
+_THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
+_QUANTIFIER = re.compile(r"«(?:for (?:all|any|every|each|some)|where)\b[^«»]*»|\\forall|\bfor all\b")
+_LABEL = re.compile(r"^«?[A-Za-z]{3,}[A-Za-z ]*»? ?\d? ?«?:»?|^«[^«»]*(?::|\bis|\bare)»")
+_VARIABLE = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{[^{}]*\})?"
+_MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?: ?\{[lcr ]+\})?((?:(?!\\begin).)*)\\end\{\1\} ?[)\]]?")
+_ORDER = re.compile(r"(<|>|\\le(?![a-z])|\\ge(?![a-z]))")
+
+
+def readings(text: str) -> list[str]:
+    """`1,000` is a thousand or a list of two, and only the other answer can tell."""
+    return list(dict.fromkeys([_THOUSANDS.sub(lambda digits: digits[0].replace(",", ""), text), text]))
+
+
+def parts(text: str) -> list[str]:
+    """The members of a list, a set or a union, with each ± written out."""
+    found = []
+    for piece in split(text, r"[,;]|\\cup(?![a-z])"):
+        piece = _LABEL.sub("", piece).strip()
+        statement = _QUANTIFIER.split(piece)[0].strip()
+        whole = enclosed(re.sub(rf"^{_VARIABLE} ?(?:\\in|=) ?(?=\\\{{)", "", statement))
+        if whole and whole[0] == "{}":
+            builder = re.fullmatch(rf"{_VARIABLE} ?(?:\\in[^|:]*)?[|:](.*)", whole[1])
+            found += parts(builder[1] if builder else whole[1])
+        elif re.search(r"\\(?:pm|mp)(?![a-z])", statement):
+            found += [_with_signs(statement, "+", "-"), _with_signs(statement, "-", "+")]
+        elif statement or not found:
+            found += filter(None, [statement or piece])
+    return found
+
+
+def _with_signs(text: str, upper: str, lower: str) -> str:
+    text = re.sub(r"\\mp(?![a-z])", lower, re.sub(r"\\pm(?![a-z])", upper, text))
+    return re.sub(r"(^|[=(,{]) ?\+ ?", r"\1", text)
+
+
+def is_name(side: str) -> bool:
+    """Whether the left of an equation only names the value: `x`, `f(n)`, `|AB|` or `(p, q)`, but not `2x + y`."""
+    return len(split(side, r"[-+^]")) == 1 and not side[:1].isdigit()
+
+
+def renamed(name: str, value: str, gold_name: str) -> str | None:
+    """The right side of `name = value` in the gold's variable; None if the two define different things."""
+    name, gold_name = compact(name), compact(gold_name)
+    ours, theirs = (re.fullmatch(r"([a-zA-Z])\(([a-z])\)", each) for each in (name, gold_name))
+    if ours and theirs and ours[1] == theirs[1]:
+        swap = {ours[2]: theirs[2], theirs[2]: ours[2]}
+        return re.sub(r"\\[a-zA-Z]+|[a-z]", lambda token: swap.get(token[0], token[0]), value)
+    function_and_its_value = (ours and gold_name in ("y", ours[1])) or (theirs and name in ("y", theirs[1]))
+    return value if name == gold_name or function_and_its_value else None
+
+
+def as_interval(text: str) -> tuple[str | None, str | None]:
+    """The variable and the interval that bounds on it describe. An interval stands for itself."""
+    pieces = [piece.strip() for piece in _ORDER.split(text)]
+    if len(pieces) == 1:
+        interval = split(text, r"\\in(?![a-z])")[-1]
+        return None, interval if enclosed(interval) else None
+    if set(pieces[1::2]) <= {">", r"\ge"}:
+        pieces = [{">": "<", r"\ge": r"\le"}.get(piece, piece) for piece in reversed(pieces)]
+    if len(pieces) == 3:
+        low_is_variable, high_is_variable = (bool(re.fullmatch(_VARIABLE, side)) for side in pieces[::2])
+        if low_is_variable != high_is_variable:
+            pieces = [r"-\infty", "<", *pieces] if low_is_variable else [*pieces, "<", r"\infty"]
+    if len(pieces) != 5 or not set(pieces[1::2]) <= {"<", r"\le"} or not re.fullmatch(_VARIABLE, pieces[2]):
+        return None, None
+    low, left, variable, right, high = pieces
+    return variable, f"{'(' if left == '<' else '['}{low},{high}{')' if right == '<' else ']'}"
+
+
+def matrix_rows(text: str) -> list[list[str]]:
+    """The cells of a matrix, row by row; nothing if the text is not one."""
+    match = _MATRIX.fullmatch(text)
+    return [split(row, "&") for row in split(match[2], r"\\cr") if row] if match else []
