@@ -154,9 +154,8 @@ def _checked_content(content: Any) -> Content:
             "the prompt is neither text nor a list of messages, each with a role and text as content",
         )
         texts = [message["content"] for message in content]
-        while content and content[-1]["role"] == "assistant":  # a worked solution, which the model must not see
-            content = content[:-1]
-        require(content and content[-1]["content"].strip(), "the prompt is empty")
+        asked = [message["content"] for message in content if message["role"] != "assistant"]
+        require(asked and asked[-1].strip(), "the prompt is empty")
     require(sum(map(len, texts)) <= MAX_TEXT, f"the prompt is longer than {MAX_TEXT:,} characters")
     try:
         "".join(texts).encode()

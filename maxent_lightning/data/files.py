@@ -5,6 +5,7 @@ The loaders of `datasets` infer a type for each column, which turns 007 into 7 a
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any, TextIO
 import pyarrow
 import pyarrow.parquet
 
+from maxent_lightning.data.notices import warn
 from maxent_lightning.errors import UsageError, require
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -106,9 +108,22 @@ def _read_json(file: TextIO) -> NumberedRows:
 
 def _read_table(file: TextIO, delimiters: str, is_known_column: Callable[[str], bool]) -> NumberedRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    skipped, delimiter = _find_header(list(islice(_lines(file), _HEADER_WITHIN)), delimiters, is_known_column)
+    top = list(islice(_lines(file), _HEADER_WITHIN))
+    skipped, delimiter = _find_header(top, delimiters, is_known_column)
+    if any(map(str.strip, top[:skipped])):
+        warn(f"{file.name}: row {skipped + 1} is taken as the header, and the rows above it are left out.")
     file.seek(0)
-    reader = csv.reader(islice(_lines(file), skipped, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    may_have_decimal_commas = delimiter == ";"
+    for number, row in _table_rows(islice(_lines(file), skipped, None), delimiter, skipped):
+        for name, cell in row.items():
+            if may_have_decimal_commas and is_known_column(name) and re.fullmatch(r"-?[0-9.]+,[0-9]+", cell):
+                warn(f"{file.name}: row {number} has {cell}, which stays as written. Graders expect a decimal point.")
+                may_have_decimal_commas = False
+        yield number, row
+
+
+def _table_rows(lines: Iterator[str], delimiter: str, skipped: int) -> NumberedRows:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = skipped
     try:
         header = _trimmed(next(reader, []))
@@ -118,7 +133,7 @@ def _read_table(file: TextIO, delimiters: str, is_known_column: Callable[[str], 
         for number, cells in enumerate(map(_trimmed, reader), skipped + 2):
             require(
                 len(cells) <= len(header),
-                f"row {number} has {len(cells)} cells and the header {len(header)}. Quote cells that hold {delimiter!r}.",
+                f"row {number} has more cells than the header. Put cells that hold {delimiter!r} in double quotes.",
             )
             if cells and cells != header:
                 padded = cells + [""] * (len(header) - len(cells))

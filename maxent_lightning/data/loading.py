@@ -1,18 +1,16 @@
 """From a source's rows to prompts."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning.pytorch.utilities import rank_zero_only
-
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.data.columns import Columns
+from maxent_lightning.data.notices import warn
 from maxent_lightning.data.sources import VALIDATION_SPLITS, Source, as_source_config
 from maxent_lightning.data.store import PromptStore
-from maxent_lightning.data.templates import PromptFormat
+from maxent_lightning.data.templates import Content, PromptFormat
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.rollout import Prompt
 
@@ -24,7 +22,6 @@ if TYPE_CHECKING:
 _ROWS_AT_ONCE = 256
 _ROWS_NAMED = 5
 Item = TypeVar("Item")
-warn = rank_zero_only(logging.getLogger(__name__).warning)
 
 
 def load_prompts(
@@ -78,6 +75,7 @@ class _Reader:
         for number, row in rows:
             try:
                 content, columns = self._columns.split(row)
+                content = self._without_reply(number, content)
                 texts.append(self._format.render(content))
                 parts.append((number, content, columns))
             except UsageError as error:
@@ -103,7 +101,15 @@ class _Reader:
         self._counts.clear()
         self._first_rows.clear()
 
-    def _fit(self, number: int, content: Any) -> list[int] | None:
+    def _without_reply(self, number: int, content: Content) -> Content:
+        """Chats made for supervised training end with the solution, which the model must not see."""
+        if isinstance(content, str) or content[-1]["role"] != "assistant":
+            return content
+        self._note("removed the reply from", "a prompt cannot end with an assistant message", number)
+        last_asked = max(index for index, message in enumerate(content) if message["role"] != "assistant")
+        return content[: last_asked + 1]
+
+    def _fit(self, number: int, content: Content) -> list[int] | None:
         overlong = self._format.config.overlong
         ids = self._format.keep_end(content) if overlong == "keep_end" else None
         outcome = "cannot use" if overlong == "error" else "left out" if ids is None else "shortened"

@@ -11,7 +11,14 @@ from lightning.pytorch import LightningDataModule
 
 from maxent_lightning.config.data import LoaderConfig, PromptConfig, SourceConfig
 from maxent_lightning.data.loading import read_prompts
-from maxent_lightning.data.sources import TRAINING_SPLITS, VALIDATION_SPLITS, Source, as_source_config, source_name
+from maxent_lightning.data.sources import (
+    TRAINING_SPLITS,
+    VALIDATION_SPLITS,
+    Source,
+    as_source_config,
+    is_row,
+    source_name,
+)
 from maxent_lightning.data.steps import Host, TrainingSteps, ValidationStep
 from maxent_lightning.data.store import PromptStore
 from maxent_lightning.data.stream import PromptStream, StreamedPrompts
@@ -86,6 +93,8 @@ class PromptDataModule(LightningDataModule):
         if self._training is None and (stage == "fit" or self._test_split_size):
             self._load_training()
         self._load_validation()
+        if self.trainer and not self._validation_sets:
+            self.trainer.limit_val_batches = 0  # Lightning warns about an empty loader, and rejects None.
         is_continued = self._stream is not None and self.trainer is not None and self.trainer.global_step > 0
         if stage == "fit" and not is_continued:
             assert self._training is not None
@@ -121,8 +130,8 @@ class PromptDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainingSteps:
         return TrainingSteps(self.stream, self._host)
 
-    def val_dataloader(self) -> ValidationStep | list[ValidationStep]:
-        return ValidationStep(list(self._validation_sets)) if self._validation_sets else []
+    def val_dataloader(self) -> ValidationStep:
+        return ValidationStep(list(self._validation_sets))
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._stream is None else self._stream.state_dict()
@@ -194,5 +203,5 @@ class PromptDataModule(LightningDataModule):
 def _as_source_configs(sources: Any) -> list[SourceConfig]:
     if sources is None:
         return []
-    is_several = isinstance(sources, list | tuple) and not any(type(item) is dict for item in sources)
+    is_several = isinstance(sources, list | tuple) and not any(map(is_row, sources))
     return [as_source_config(source) for source in (sources if is_several else [sources])]

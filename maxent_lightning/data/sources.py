@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from maxent_lightning.data.files import SUFFIXES, NumberedRows, read_file
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.tasks import TASKS, make_task
 from maxent_lightning.tasks.problem import SPLITS
-
-if TYPE_CHECKING:
-    from maxent_lightning.config.data import Location
 
 # Hub id, split and prompt column. The gold is in `answer`.
 PRESETS = {
@@ -41,8 +38,19 @@ TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("test", "validation")
 
 
-def as_source_config(source: "SourceConfig | Location") -> SourceConfig:
+def is_row(item: object) -> bool:
+    """Whether an item of a list is a row of data rather than a source of its own."""
+    return type(item) is dict and not _is_settings(item)
+
+
+def _is_settings(item: object) -> bool:
+    return isinstance(item, dict) and "source" in item and set(item) <= {field.name for field in fields(SourceConfig)}
+
+
+def as_source_config(source: Any) -> SourceConfig:
     """The config of a source, with paths as text and presets spelled out."""
+    if _is_settings(source):
+        source = SourceConfig(**source)
     config = source if isinstance(source, SourceConfig) else SourceConfig(source)
     if isinstance(config.source, os.PathLike):
         return replace(config, source=str(Path(config.source).expanduser().absolute()))
@@ -84,24 +92,22 @@ class Source:
         self._seed = seed
         self._is_task = isinstance(config.source, str) and config.source in TASKS
         require(self._is_task or not config.task_options, f"{self.label} is not a task, so it takes no task_options.")
+        if config.config is not None:
+            is_data_set = isinstance(config.source, str) and not self._is_task and not _files_by_split(config.source)
+            require(is_data_set, f"{self.label} is not a Hub data set, so it takes no `config`.")
 
     @cached_property
     def splits(self) -> Mapping[str, Callable[[], NumberedRows]]:
         """For each split, a function that starts to read it."""
         location = self.config.source
-        if isinstance(location, str) and not self._is_task and not _is_file(location):
-            location = _load_dataset(location, self.config)
-        else:
-            require(self.config.config is None, f"{self.label} is not a Hub data set, so it takes no `config`.")
         if not isinstance(location, str):
-            by_split = location if isinstance(location, Mapping) else {"train": location}
-            for rows in by_split.values():
-                require(not isinstance(rows, Iterator), "A generator can be read only once. Give a list or a data set.")
-            return {str(split): partial(_numbered, rows) for split, rows in by_split.items()}
+            return _splits_of(location)
         if self._is_task:
             task = make_task(location, self.config.task_options)
             return {split: partial(_generated, task.rows, split) for split in SPLITS}
-        return {"train": partial(read_file, Path(location).expanduser(), self.column_finder.is_known)}
+        if files := _files_by_split(location):
+            return {split: partial(read_file, path, self.column_finder.is_known) for split, path in files.items()}
+        return _splits_of(_load_dataset(location, self.config))
 
     @property
     def split(self) -> str:
@@ -120,6 +126,9 @@ class Source:
         read, limit = self.splits[self.split], self.config.limit
         if self.config.weight == 1:
             return islice(read(), limit)
+        require(
+            limit or not self.is_stream, f"{self.label}: a weight needs a count of the rows. Give a stream a limit."
+        )
         count = sum(1 for _ in islice(read(), limit))
         is_kept = np.zeros(count, dtype=bool)
         # The rows that `Dataset.shuffle(seed)` puts first. Rounding keeps 0.29 of 100 rows from being 28.
@@ -141,27 +150,35 @@ class Source:
         return sibling
 
 
-def _numbered(rows: Any) -> NumberedRows:
-    return enumerate(rows, 1)
+def _splits_of(data: Any) -> dict[str, Callable[[], NumberedRows]]:
+    by_split = data if isinstance(data, Mapping) else {"train": data}
+    for rows in by_split.values():
+        require(not isinstance(rows, Iterator), "A generator can be read only once. Give a list or a data set.")
+    return {str(split): partial(enumerate, rows, 1) for split, rows in by_split.items()}
 
 
 def _generated(rows_of: Callable[[str], list[dict[str, Any]]], split: str) -> NumberedRows:
     return enumerate(rows_of(split), 1)
 
 
-def _is_file(location: str) -> bool:
-    """Whether this names a local file. What can only be a path is never looked up on the Hub."""
+def _files_by_split(location: str) -> dict[str, Path]:
+    """The files that we read ourselves; none if this is for `datasets`. What can only be a path is never looked up."""
     path = Path(location).expanduser()
     if path.is_file():
         require(path.suffix.lower() in SUFFIXES, f"{location}: a data file must end in {', '.join(SUFFIXES)}.")
-        return True
+        return {"train": path}
+    if path.is_dir():
+        files = [file for file in sorted(path.iterdir()) if file.suffix.lower() in SUFFIXES]
+        by_split = {file.stem: file for file in files}
+        require(len(by_split) == len(files), f"{location} holds a split in two formats. Name one file as the source.")
+        return by_split if set(by_split) & {*TRAINING_SPLITS, *VALIDATION_SPLITS} else {}
     may_be_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) and path.suffix.lower() not in SUFFIXES
     require(
-        path.is_dir() or may_be_hub_id,
+        may_be_hub_id,
         f"There is no file or directory {location!r} (working directory: {Path.cwd()}). A source can also be a Hub id "
         f"(owner/name), a task ({', '.join(TASKS)}) or a preset ({', '.join(PRESETS)}).",
     )
-    return False
+    return {}
 
 
 def _load_dataset(location: str, config: SourceConfig) -> Any:

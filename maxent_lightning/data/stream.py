@@ -65,11 +65,8 @@ class PromptStream:
             generator=torch.Generator(),  # or else it draws a seed from the global generator on each pass
         )
         self.start_pass(0)
-        require(
-            not config.drop_last or self._size is None or self._size >= prompts_per_rollout,
-            f"data.loader.drop_last leaves no rollout: there are {self._size} training prompts, and "
-            f"data.prompts_per_rollout is {prompts_per_rollout}.",
-        )
+        if self._size is not None:
+            self._require_a_rollout(self._size)
 
     @property
     def rollouts_per_epoch(self) -> int | None:
@@ -94,6 +91,8 @@ class PromptStream:
     def peek_rollout(self) -> list[Prompt]:
         """What `next_rollout` will return, without moving."""
         prompts = self._peek(self.prompts_per_rollout)
+        if self._position == 0:
+            self._require_a_rollout(len(prompts))
         return [] if self._config.drop_last and len(prompts) < self.prompts_per_rollout else prompts
 
     def take(self, count: int) -> list[Prompt]:
@@ -124,6 +123,13 @@ class PromptStream:
     def __getstate__(self) -> dict[str, Any]:
         """Iterators cannot be pickled, and the position is enough to make them again."""
         return {**self.__dict__, "_fetched": deque(), "_unfetched": None}
+
+    def _require_a_rollout(self, available: int) -> None:
+        require(
+            not self._config.drop_last or available >= self.prompts_per_rollout,
+            f"data.loader.drop_last leaves no rollout: there are {available} training prompts, and "
+            f"data.prompts_per_rollout is {self.prompts_per_rollout}.",
+        )
 
     def _peek(self, count: int) -> list[Prompt]:
         if self._unfetched is None:

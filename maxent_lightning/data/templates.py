@@ -1,15 +1,14 @@
 """Writing a question out as the tokens that the model reads."""
 
-import logging
 import re
 from bisect import bisect_left
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
-from lightning.pytorch.utilities import rank_zero_only
 
 from maxent_lightning.config.data import PromptConfig
+from maxent_lightning.data.notices import warn
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.rollout import Prompt
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Content = str | list[dict[str, Any]]
-warn = rank_zero_only(logging.getLogger(__name__).warning)
 
 
 def _qwen(system: str) -> tuple[str, str]:

@@ -139,13 +139,10 @@ class Countdown(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(2 <= self.count <= 4, "task_options.count must be 2, 3 or 4.")
-        require(self.count < self.max_number <= 100, "task_options.max_number must be above count and at most 100.")
+        require(self.count < self.max_number <= 20, "task_options.max_number must be above count and at most 20.")
 
     def draw(self, rng: random.Random) -> Iterator[Problem]:
-        while True:
-            numbers = tuple(sorted(rng.sample(range(2, self.max_number + 1), self.count)))
-            targets = list(range(1, self.count * self.max_number + 1))
-            # Several targets for each set of numbers, since enumerating its expressions is the slow part.
-            for target in rng.sample(targets, min(len(targets), 8)):
-                if target not in numbers:
-                    yield CountdownProblem(numbers, target)
+        number_sets = combinations(range(2, self.max_number + 1), self.count)
+        settings = list(product(number_sets, range(1, self.count * self.max_number + 1)))
+        rng.shuffle(settings)
+        return (CountdownProblem(numbers, target) for numbers, target in settings if target not in numbers)

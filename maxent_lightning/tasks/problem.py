@@ -84,7 +84,8 @@ class Task(ABC):
             require(self.min_modes > 1, f"The control split of {name} needs task_options.min_modes above 1.")
             problems = list(islice(self._distinct_problems(1, 1), self.test_size))
         else:
-            problems = list(islice(self._distinct_problems(self.min_modes, self.max_modes), dealt + self.test_size))
+            wanted = dealt + self.test_size if split == "dev" else dealt
+            problems = list(islice(self._distinct_problems(self.min_modes, self.max_modes), wanted))
             require(
                 len(problems) >= dealt,
                 f"These task_options give {len(problems)} {name} problems, and train_size + test_size is {dealt}.",

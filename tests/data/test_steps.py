@@ -10,7 +10,7 @@ from lightning.pytorch.cli import LightningCLI
 from maxent_lightning.config.data import SourceConfig
 from maxent_lightning.data import PromptDataModule
 
-pytestmark = pytest.mark.filterwarnings("error::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:GPU available but not used")
 
 
 class Host(LightningModule):

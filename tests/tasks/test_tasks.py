@@ -93,7 +93,7 @@ def test_copying_a_bound_can_be_made_useless():
 )
 def test_options_change_the_problems(name, options, holds):
     def records(options):
-        rows = make_task(name, {"train_size": 8, "test_size": 2} | options).rows("train")
+        rows = make_task(name, {"train_size": 5, "test_size": 2} | options).rows("train")
         return [json.loads(row["answer"]) for row in rows]
 
     assert all(map(holds, records(options)))

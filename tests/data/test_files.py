@@ -1,0 +1,143 @@
+"""Files as people save them give the same prompts as clean ones, or a message that names the cause."""
+
+import csv
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxent_lightning.config.data import PromptConfig
+from maxent_lightning.data import files, load_prompts
+from maxent_lightning.errors import UsageError
+
+WANTED = [("Où, 何?", "007"), ("two\nlines; one cell", "NA")]
+CSV = 'question,answer\n"Où, 何?",007\n"two\nlines; one cell",NA\n'
+SEMICOLONS = 'question;answer\nOù, 何?;007\n"two\nlines; one cell";NA\n'
+OBJECTS = [{"question": question, "answer": answer} for question, answer in WANTED]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+SAVED_AS = {
+    "clean.csv": CSV,
+    "with spaces [1].CSV": CSV,
+    "bom.csv": "\ufeff" + CSV,
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "cr.csv": CSV.replace("\n", "\r"),
+    "blank_rows.csv": "\n" + CSV.replace("007\n", "007\n\n,\n") + ",\n",
+    "semicolons.csv": SEMICOLONS,
+    "excel_hint.csv": "sep=;\n" + SEMICOLONS,
+    "header.csv": CSV.replace("question,answer", " Question , ANSWER "),
+    "padded.csv": CSV.replace(",007", ", 007 "),
+    "title.csv": "Week 3: one question, then another\n\n" + CSV,
+    "title_is_a_column_name.csv": "Question,\n" + CSV,
+    "joined.csv": CSV.replace("007\n", "007\nquestion,answer\n"),
+    "pandas_index.csv": ',question,answer\n0,"Où, 何?",007\n1,"two\nlines; one cell",NA\n',
+    "tabs.tsv": 'question\tanswer\nOù, 何?\t007\n"two\nlines; one cell"\tNA\n',
+    "clean.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n"),
+    "list.json": "\ufeff" + json.dumps(OBJECTS, indent=2),
+    "lines.json": JSONL,
+}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, text):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return save
+
+
+def pairs(prompts):
+    return [(prompt.content, prompt.columns["answer"]) for prompt in prompts]
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_however_it_was_saved(load, saved, name):
+    assert pairs(load(saved(name, SAVED_AS[name]))) == WANTED
+
+
+def test_parquet(load, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(OBJECTS), tmp_path / "a.parquet")
+    assert pairs(load(tmp_path / "a.parquet")) == WANTED
+
+
+def test_a_header_is_found_by_the_names_that_the_user_gives(load, saved):
+    path = saved("a.csv", "Blatt 1, Entwurf\nFrage;Lösung\nEins, zwei?;3\n")
+    assert pairs(load(path, prompt_column="frage", answer_column="Lösung")) == [("Eins, zwei?", "3")]
+
+
+def test_what_may_be_a_misreading_is_reported(load, saved, caplog):
+    assert pairs(load(saved("a.csv", "Title\nproblem;answer\nq;1\nq;0,5\nq;0,25\n")))[1] == ("q", "0,5")
+    assert [message.split("a.csv: ")[1] for message in caplog.messages] == [
+        "row 2 is taken as the header, and the rows above it are left out.",
+        "row 4 has 0,5, which stays as written. Graders expect a decimal point.",
+    ]
+
+
+def test_answers_in_a_table_stay_as_written(load, saved):
+    answers = ["007", "1/2", "1e5", "NA", "None", "nan", "1" * 25, "0.10", "TRUE", "2024-01-02"]
+    path = saved("a.csv", "problem,answer\n" + "".join(f"q,{answer}\n" for answer in answers))
+    assert [answer for _, answer in pairs(load(path))] == answers
+
+
+def test_numbers_in_json_stay_as_written(load, saved):
+    spellings = ['"007"', "18", "1" * 25, "142.0", "1e5", "0.10", "0." + "3" * 25, '[4.4e7, "x"]', "0", "false"]
+    path = saved("a.jsonl", "".join(f'{{"problem": "q", "answer": {each}, "p": 1e-3}}\n' for each in spellings))
+    prompts = load(path)
+    wanted = ["007", 18, int("1" * 25), 142.0, "1e5", "0.10", "0." + "3" * 25, ["4.4e7", "x"], 0, False]
+    assert repr([answer for _, answer in pairs(prompts)]) == repr(wanted)
+    assert type(prompts[0].columns["p"]) is float
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(lambda s: s == s.strip())
+
+
+@given(table=st.lists(st.tuples(cells, cells), min_size=1, max_size=4), delimiter=st.sampled_from(",;\t"))
+def test_any_table_comes_back(tokenizer, tmp_path_factory, table, delimiter):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("problem", "answer"), *table])
+    assert pairs(load_prompts(path, PromptConfig(), tokenizer)) == table
+
+
+MISTAKES = {
+    "latin1.csv": ("problem,answer\nOù,1\n".encode("cp1252"), "not UTF-8"),
+    "utf16.csv": (CSV.encode("utf-16"), "not UTF-8"),
+    "comma.csv": ("problem,answer\nok,1\nAdd 1, 2,3\n", "row 3 has more cells than the header"),
+    "quote.csv": ('problem,answer\nok,1\n"open,2\nnext,3\n', "row 3 has a quotation mark"),
+    "twice.csv": ("problem,answer,answer\nq,1,2\n", "header repeats answer"),
+    "headless.csv": ("What is 1+1?,2\nWhat is 2+2?,4\n", "set prompt_column.*'What is 1\\+1\\?', '2'"),
+    "empty_cells.csv": ("problem,answer\nq,1\n\n,2\nq,\nq\n", r"row 4, because the prompt is empty.*2 rows \(5, 6\)"),
+    "header_only.csv": ("problem,answer\n", "has no rows"),
+    "empty.csv": ("", "has no rows"),
+    "cut.jsonl": ('{"problem": "q"}\n\n{"problem": "q', "row 3 is not one JSON object"),
+    "twice.jsonl": ('{"problem": "q", "answer": 1, "answer": 2}', "row 1 .*'answer' appears twice"),
+    "gap.jsonl": ('{"problem": "q"}\n{"problem": "q", "answer": 1}', "row 1, because the answer is empty"),
+    "nan.jsonl": ('{"problem": "q", "answer": NaN}', "row 1, because the answer is empty"),
+    "surrogate.jsonl": (r'{"problem": "\ud83d"}', "row 1, .*surrogate"),
+    "not_an_object.jsonl": ('{"problem": "q"}\n"q"', "row 2, because it is not an object"),
+    "deep.jsonl": ('{"problem": "q", "x": ' + "[" * 40 + "]" * 40 + "}", "row 1, .*more than 32 levels"),
+    "deeper.jsonl": ("[" * 100_000, "row 1 cannot be read"),
+    "long_prompt.jsonl": (json.dumps({"problem": "q" * 1_000_001}), "row 1, .*prompt is longer than 1,000,000"),
+    "long_answer.csv": ("problem,answer\nq," + "1" * 1_000_001, "row 2, .*answer is longer than 1,000,000"),
+    "wrapped.json": (json.dumps({"data": OBJECTS}, indent=1), "must hold a list"),
+    "comma.json": ('[\n{"problem": "q"},\n]', "not valid JSON.*line"),
+    "text.parquet": (CSV, "Parquet"),
+    "sheet.xlsx": ("", "must end in .jsonl"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_mistakes_name_the_file_and_the_cause(load, saved, name):
+    text, message = MISTAKES[name]
+    with pytest.raises(UsageError, match=f"{name}.*{message}"):
+        load(saved(name, text))
+
+
+def test_an_endless_line_is_refused_before_it_is_read(load, saved, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE", 100)
+    with pytest.raises(UsageError, match="row 2 is longer than 100"):
+        load(saved("a.jsonl", '{"problem": "q"}\n' + "x" * 1000))
