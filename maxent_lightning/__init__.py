@@ -1,3 +1,51 @@
-"""GRPO and its maximum-entropy variants on PyTorch Lightning."""
+"""GRPO and its maximum-entropy variants on PyTorch Lightning.
+
+Names are imported when first used, because torch and Lightning take seconds that `--help` and `convert` can spare.
+"""
+
+from importlib import import_module
+from typing import Any
 
 __version__ = "0.1.0"
+
+_EXPORTS = {
+    "config.control": [
+        "AdaptiveAlphaConfig",
+        "BetaControlConfig",
+        "ControlConfig",
+        "MetaControlConfig",
+        "TauControlConfig",
+    ],
+    "config.data": ["LoaderConfig", "PromptConfig", "SourceConfig"],
+    "config.generation": ["GenerationConfig"],
+    "config.objective": ["ClipConfig", "ListwiseConfig", "ObjectiveConfig", "SeedGrpoConfig", "XdrConfig"],
+    "config.optimization": ["OptimizerConfig", "UpdateConfig"],
+    "config.plugins": ["Advantage", "Aggregation", "EntropyTerm", "Surrogate"],
+    "config.policy": ["EmaConfig", "LoraConfig", "PolicyConfig", "ReferenceConfig"],
+    "config.rewards": [
+        "CodeConfig",
+        "CosineConfig",
+        "GraderConfig",
+        "OverlongConfig",
+        "RepetitionConfig",
+        "RewardConfig",
+    ],
+    "data": ["PromptDataModule"],
+    "errors": ["RunError", "UsageError"],
+    "module": ["MaxEntGRPO"],
+    "policy.model": ["Policy"],
+    "policy.scoring": ["Scores", "score"],
+    "sampling.builtin": ["BuiltinSampler"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return vars(import_module(f"{__name__}.{_HOMES[name]}"))[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -9,6 +9,10 @@ class RunError(RuntimeError):
     """The run cannot go on, for a reason outside this package that the message names."""
 
 
+class ResumableError(RunError):
+    """A `RunError` that all ranks raise together before a step has changed anything, so that the run can be saved."""
+
+
 def require(condition: object, message: str) -> None:
     """Raise a `UsageError` unless the condition holds."""
     if not condition:

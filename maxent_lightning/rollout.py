@@ -57,3 +57,22 @@ class Group:
     prompt: Prompt
     completions: list[Completion]
     grades: list[Grade]
+
+    @property
+    def rewards(self) -> list[float]:
+        """Those of the completions that were scored."""
+        return [grade.reward for grade in self.grades if grade.reward is not None]
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the rewards tell any two completions apart."""
+        return len(set(self.rewards)) > 1
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The weights of the loss at one step, as the controllers have left them."""
+
+    alpha: float = 0.0
+    beta: float = 0.0
+    tau: float = 0.0

@@ -1,0 +1,40 @@
+"""The `maxent-lightning` command. Each subcommand's module is imported only when it is asked for."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from maxent_lightning import __version__
+from maxent_lightning.errors import RunError, UsageError
+
+_PROGRAM = "maxent-lightning"
+_COMMANDS = {
+    "fit": ("run", "train a model"),
+    "validate": ("run", "evaluate a model or a checkpoint"),
+}
+"""For each command, the module of this package that has a function of its name, and what it does."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    command = _top_level_parser().parse_args(arguments[:1]).command
+    run = vars(import_module(f"{__name__}.{_COMMANDS[command][0]}"))[command]
+    try:
+        run(arguments[1:])
+    except (UsageError, RunError) as error:
+        print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _top_level_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=_PROGRAM,
+        description="Fine-tune a language model with GRPO or one of its maximum-entropy variants.",
+        epilog=f"`{_PROGRAM} COMMAND --help` lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -1,0 +1,118 @@
+"""`fit` and `validate`: a LightningCLI that builds the module, the data, the callbacks and a stock Trainer."""
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from jsonargparse import lazy_instance
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from maxent_lightning.data import PromptDataModule
+from maxent_lightning.errors import RunError, UsageError
+from maxent_lightning.module import MaxEntGRPO
+from maxent_lightning.sampling.builtin import BuiltinSampler
+from maxent_lightning.sampling.sampler import Sampler
+
+_TRAINER_DEFAULTS = {
+    "default_root_dir": "runs/default",
+    "enable_checkpointing": False,  # Lightning's own ModelCheckpoint; the `checkpoint` section takes its place
+    "enable_model_summary": False,
+    "inference_mode": False,  # sharded weights cannot be gathered in inference mode
+    "log_every_n_steps": 1,
+    "logger": False,  # metrics.csv is written in any case
+    "num_sanity_val_steps": 0,
+}
+_DEFAULT_EPOCHS = 3
+
+
+def fit(arguments: list[str]) -> None:
+    with _short_errors():
+        cli = RunCLI("fit", arguments)
+        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+
+
+def validate(arguments: list[str]) -> None:
+    with _short_errors():
+        cli = RunCLI("validate", arguments)
+        cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+
+
+class RunCLI(LightningCLI):
+    """Parses a command's arguments and builds its objects. It loads no model and runs nothing."""
+
+    def __init__(self, command: str, arguments: list[str]) -> None:
+        sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own files
+        warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        super().__init__(
+            MaxEntGRPO,
+            PromptDataModule,
+            args=arguments,
+            run=False,
+            seed_everything_default=42,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            parser_kwargs={"prog": f"maxent-lightning {command}", "exit_on_error": False},
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to go on from, or `last`.")
+        parser.add_argument("--log_level", type=str | int, default="warning", help="How much to say on the console.")
+        parser.add_subclass_arguments(Sampler, "sampler", default=lazy_instance(BuiltinSampler))
+        parser.link_arguments("sampler", "model.sampler", apply_on="instantiate")
+        parser.link_arguments("seed_everything", "model.seed", lambda _: None)  # the module then takes the run's
+
+    def before_instantiate_classes(self) -> None:
+        _set_log_level(self.config.log_level)
+        trainer = self.config.trainer
+        if trainer.precision is None:
+            has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+            trainer.precision = "bf16-mixed" if has_bf16 and trainer.accelerator != "cpu" else "32-true"
+        if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
+            trainer.max_epochs = _DEFAULT_EPOCHS
+        if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch == 1:
+            trainer.check_val_every_n_epoch = None  # count steps across epochs, however short they are
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except (ValueError, TypeError, ImportError) as error:
+            raise UsageError(f"trainer: {error}") from error
+
+
+def _set_log_level(level: str | int) -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    try:
+        for name in ("maxent_lightning", "lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(level.upper() if isinstance(level, str) else level)
+    except ValueError as error:
+        raise UsageError(f"log_level must be debug, info, warning, error or a number, not {level!r}.") from error
+    if not logging.getLogger("maxent_lightning").isEnabledFor(logging.INFO):
+        transformers.logging.disable_progress_bar()
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    """Report the libraries' own ways of saying that the user must change something as we report ours."""
+    try:
+        yield
+    except (argparse.ArgumentError, MisconfigurationException) as error:
+        raise UsageError(str(error)) from error
+    except ValueError as error:
+        if isinstance(error.__cause__, UsageError):  # jsonargparse wraps what the check of an optional group raises
+            raise error.__cause__ from None
+        raise
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise RunError(
+            "Out of memory. Lower model.update.micro_batch_tokens or the sampler's memory, turn on "
+            "model.policy.activation_checkpointing, or train adapters with model.policy.lora."
+        ) from error

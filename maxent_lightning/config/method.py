@@ -1,0 +1,91 @@
+"""The `model:` section as a whole: the checks and the conclusions that need more than one group."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from maxent_lightning.config.checks import unused
+from maxent_lightning.config.control import ControlConfig
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.config.objective import ObjectiveConfig
+from maxent_lightning.config.optimization import OptimizerConfig, UpdateConfig
+from maxent_lightning.config.policy import PolicyConfig, ReferenceConfig
+from maxent_lightning.config.rewards import RewardConfig
+from maxent_lightning.errors import require
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MethodConfig:
+    """Every group of the `model:` section, checked against each other."""
+
+    policy: PolicyConfig
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
+    rewards: RewardConfig = field(default_factory=RewardConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    reference: ReferenceConfig = field(default_factory=ReferenceConfig)
+    control: ControlConfig = field(default_factory=ControlConfig)
+    update: UpdateConfig = field(default_factory=UpdateConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+
+    def __post_init__(self) -> None:
+        group_size = self.generation.num_generations
+        require(group_size >= 2, "model.generation.num_generations must be at least 2 to compare completions.")
+        require(self.generation.top_k != 1, "model.generation.top_k 1 makes a group's completions all the same.")
+        require(
+            (self.objective.pass_at_k or 0) < group_size,
+            f"model.objective.pass_at_k must be below model.generation.num_generations ({group_size}).",
+        )
+        if self.update.behavior_logprobs == "sampler" and self.generation.is_filtered:
+            log.warning("With top-p, top-k or penalties, the trainer's own log-probabilities replace the sampler's.")
+        self._check_controllers()
+        self._check_reference()
+
+    @property
+    def reference_kind(self) -> Literal["none", "rollout", "adapters_off", "model"]:
+        """Where reference log-probabilities come from."""
+        if not (self.objective.beta or self.control.watches_kl):
+            return "none"
+        if self.reference.source == "policy":
+            return "rollout"
+        is_base_model = self.reference.name_or_path is None and self.reference.revision is None
+        return "adapters_off" if self.policy.lora and is_base_model else "model"
+
+    @property
+    def uses_sampler_logprobs(self) -> bool:
+        """Whether they are the old log-probabilities. They can be only if they describe the trained distribution."""
+        return self.update.behavior_logprobs == "sampler" and not self.generation.is_filtered
+
+    @property
+    def uses_ema(self) -> bool:
+        return self._allows_ema and self.reference.ema.enabled is not False
+
+    @property
+    def _allows_ema(self) -> bool:
+        return self.objective.name.startswith("maxent") and self.reference_kind == "model" and not self.policy.lora
+
+    def _check_controllers(self) -> None:
+        control, objective = self.control, self.objective
+        if control.adaptive_alpha:
+            require(objective.alpha, "model.control.adaptive_alpha needs maxent_entropy with an alpha above 0.")
+            require(
+                self.reference.source == "model", "model.control.adaptive_alpha needs model.reference.source model."
+            )
+        if control.beta:
+            require(objective.beta, "model.control.beta multiplies model.objective.beta, so that must be above 0.")
+        if control.tau:
+            require(objective.is_listwise, "model.control.tau needs model.objective.name maxent_listwise.")
+            most = math.log(self.generation.num_generations)
+            if max(control.tau.target, control.tau.final_target or 0) > most:
+                log.warning("model.control.tau aims above %.3f, the most weight entropy that a group can have.", most)
+
+    def _check_reference(self) -> None:
+        if self.reference_kind == "none":
+            reason = "while model.objective.beta is 0 and no controller watches the KL"
+            unused(self.reference, "model.reference", ["source", "name_or_path", "revision"], reason)
+        require(
+            self._allows_ema or not self.reference.ema.is_requested,
+            "model.reference.ema needs maxent_entropy or maxent_listwise, a reference model in use, and no LoRA.",
+        )

@@ -1,0 +1,6 @@
+"""Small state machines that steer the coefficients of the loss, once after each optimizer step."""
+
+from maxent_lightning.control.controller import Measurements
+from maxent_lightning.control.controls import Controls
+
+__all__ = ["Controls", "Measurements"]

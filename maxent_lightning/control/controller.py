@@ -1,0 +1,34 @@
+"""What every controller has in common."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from maxent_lightning.rollout import Coefficients
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """Statistics of one whole optimizer step, over all devices. NaN stands for one that the run does not take."""
+
+    step: int
+    """How many steps were complete before this one."""
+    kl: float = math.nan
+    weight_entropy: float = math.nan
+
+
+class Controller(ABC):
+    """Maps the coefficients of one step to those of the next."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, float] = {}
+        """All that the controller remembers. It is logged under these names."""
+
+    @abstractmethod
+    def update(self, coefficients: Coefficients, measured: Measurements) -> Coefficients: ...
+
+    def state_dict(self) -> dict[str, float]:
+        return dict(self.state)
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.state = dict(state)

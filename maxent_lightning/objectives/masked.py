@@ -1,0 +1,48 @@
+"""Statistics along the last axis that leave out the entries where a mask is false."""
+
+import torch
+from torch import Tensor
+
+
+def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
+    return values.where(mask, 0).sum(-1)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """0 where nothing is left."""
+    return masked_sum(values, mask) / mask.sum(-1).clamp(min=1)
+
+
+def centered(values: Tensor, mask: Tensor) -> Tensor:
+    """Values minus their mean, and 0 where masked.
+
+    Equal values give exactly 0, which subtracting a rounded mean would not, so their rows can be skipped.
+    """
+    deviations = values - masked_mean(values, mask).unsqueeze(-1)
+    return deviations.where(mask & varies(values, mask).unsqueeze(-1), 0)
+
+
+def masked_std(values: Tensor, mask: Tensor, correction: int) -> Tensor:
+    return (centered(values, mask).square().sum(-1) / (mask.sum(-1) - correction).clamp(min=1)).sqrt()
+
+
+def spread(values: Tensor, mask: Tensor) -> Tensor:
+    """The largest value minus the smallest; minus infinity where nothing is left."""
+    return values.where(mask, -torch.inf).amax(-1) - values.where(mask, torch.inf).amin(-1)
+
+
+def varies(values: Tensor, mask: Tensor) -> Tensor:
+    return spread(values, mask) > 0
+
+
+def masked_log_softmax(values: Tensor, mask: Tensor) -> Tensor:
+    """0 where masked. A finite floor keeps a wholly masked row, and its gradient, free of NaN."""
+    return values.where(mask, torch.finfo(values.dtype).min).log_softmax(-1).where(mask, 0)
+
+
+def masked_softmax(values: Tensor, mask: Tensor) -> Tensor:
+    return masked_log_softmax(values, mask).exp() * mask
+
+
+def entropy_of(probabilities: Tensor) -> Tensor:
+    return torch.special.entr(probabilities).sum(-1)

@@ -1,0 +1,1 @@
+"""The model: loading, packed scoring, the chunked head, the reference and the optimizer."""

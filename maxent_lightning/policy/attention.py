@@ -1,0 +1,94 @@
+"""Our way into a Transformers model's attention, through its `AttentionInterface`.
+
+The model sees one flat row of tokens with explicit positions. A `Layout`, handed down as a keyword argument, knows
+which of them belong together. The model still decides which positions may see each other, by the rule that it would
+have built its mask from, so sliding windows and the like need no knowledge of any one architecture.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers.masking_utils import causal_mask_function
+
+PACKED = "maxent_packed"
+
+
+class Rule:
+    """How one kind of layer attends. Transformers passes it to the layers in place of a mask."""
+
+    def __init__(self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> None:
+        self._mask_function, self._window = mask_function, local_size
+
+    def sees(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        """Broadcasts its arguments."""
+        first = query_positions.new_zeros(1)
+        return self._mask_function(first, first, query_positions, key_positions)
+
+    def is_causal_up_to(self, length: int) -> bool:
+        return self._mask_function is causal_mask_function or (self._window is not None and length <= self._window)
+
+
+class Layout(ABC):
+    """The attention of one forward pass over S flat tokens."""
+
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, **settings: float | None) -> Tensor:
+        """Map [S, heads, D] and twice [S, KV heads, D] to [S, heads, D]. `settings` go to `attention`."""
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float | None, softcap: float | None
+) -> Tensor:
+    """Attention over [B, heads, length, D], with an additive bias [B, 1, queries, keys] or else causal."""
+    repeats = query.shape[1] // key.shape[1]
+    if bias is None and softcap is None:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1)
+    if repeats > 1:  # with a bias, enable_gqa would send CUDA to its slowest kernel
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    if softcap is None:
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+    scores = (query @ key.mT).float() * (scale or query.shape[-1] ** -0.5)
+    if bias is None:
+        bias = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
+    return (softcap * (scores / softcap).tanh() + bias).softmax(-1).to(value.dtype) @ value
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+@contextmanager
+def using_attention(config: PreTrainedConfig, name: str | None) -> Iterator[None]:
+    """Switch a model's attention for a while only, so that its own `forward` and `generate` keep working."""
+    previous, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+
+
+@torch.compiler.disable  # a layout is Python bookkeeping that changes with every batch
+def _packed_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Rule,
+    *,
+    maxent_layout: Layout,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (states[0].transpose(0, 1).to(value.dtype) for states in (query, key, value))
+    return maxent_layout.attend(query, key, value, attention_mask, scale=scaling, softcap=softcap).unsqueeze(0), None
+
+
+AttentionInterface.register(PACKED, _packed_attention)
+AttentionMaskInterface.register(PACKED, Rule)

@@ -1,0 +1,38 @@
+"""The frozen second model that KL is measured against."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedTokenizerBase
+
+from maxent_lightning.config.policy import PolicyConfig, ReferenceConfig
+from maxent_lightning.errors import require
+from maxent_lightning.policy.loading import load_model, load_tokenizer
+from maxent_lightning.policy.model import Policy
+
+_SETTING = "model.reference"
+
+
+def check_vocabulary(config: ReferenceConfig, policy: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Refuse a reference that would read the policy's token ids as other tokens. No weights are loaded."""
+    if config.name_or_path is not None:
+        theirs = load_tokenizer(_source(config, policy), _SETTING).get_vocab()
+        require(theirs == tokenizer.get_vocab(), f"{_SETTING}.name_or_path has another vocabulary than the policy.")
+
+
+def load_reference(config: ReferenceConfig, policy_config: PolicyConfig, policy: Policy, *, trails: bool) -> Policy:
+    """Load the reference. One that `trails` the policy must match it weight for weight."""
+    source = _source(config, policy_config)
+    if trails:
+        source = replace(source, dtype="float32")  # an update of half a percent vanishes in 16 bits
+    model = load_model(source, _SETTING).requires_grad_(False)
+    if trails:
+        shapes = [{name: weight.shape for name, weight in each.named_parameters()} for each in (model, policy.model)]
+        require(shapes[0] == shapes[1], f"{_SETTING}.ema needs the policy's architecture; set its enabled to false.")
+    known = policy.architecture if config.name_or_path is None else None
+    return Policy(model, policy.vocab_size, share_prompts=policy.shares_prompts, architecture=known)
+
+
+def _source(config: ReferenceConfig, policy: PolicyConfig) -> PolicyConfig:
+    if config.name_or_path is None:
+        return replace(policy, revision=config.revision or policy.revision)
+    return replace(policy, name_or_path=config.name_or_path, revision=config.revision)

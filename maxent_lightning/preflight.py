@@ -1,0 +1,54 @@
+"""What can be checked between a run's settings, its Trainer and its data before a model is loaded."""
+
+import math
+
+from lightning.pytorch import Trainer
+
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.data import PromptDataModule
+from maxent_lightning.errors import require
+from maxent_lightning.policy.loading import context_length
+from maxent_lightning.policy.optimizer import check_optimizer
+from maxent_lightning.rewards import RewardSet
+
+
+def check_context(config: MethodConfig, data: PromptDataModule) -> None:
+    context, completion = context_length(config.policy), config.generation.max_completion_length
+    require(
+        context is None or data.longest_prompt + completion <= context,
+        f"A prompt of {data.longest_prompt} tokens and a completion of {completion} exceed the model's context of "
+        f"{context}. Lower data.prompt.max_length or model.generation.max_completion_length.",
+    )
+
+
+def check_training(config: MethodConfig, trainer: Trainer, data: PromptDataModule, rewards: RewardSet) -> None:
+    require(not trainer.gradient_clip_val, "Set model.optimizer.max_grad_norm in place of trainer.gradient_clip_val.")
+    require(
+        trainer.accumulate_grad_batches == 1,
+        "Leave trainer.accumulate_grad_batches at 1: data.prompts_per_rollout sets the size of a step, and "
+        "model.update.micro_batch_tokens the memory that it takes.",
+    )
+    require(
+        trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
+        f"trainer.precision must be 32-true, bf16-mixed or 16-mixed, not {trainer.precision}: 16-bit weights ignore "
+        "small updates. model.policy.dtype sets the type of a frozen LoRA base.",
+    )
+    is_listwise = config.objective.is_listwise
+    units = data.prompts_per_rollout * (1 if is_listwise else config.generation.num_generations)
+    require(
+        config.update.updates_per_rollout <= units,
+        f"model.update.updates_per_rollout is more than the {units} {'groups' if is_listwise else 'completions'} in a "
+        "rollout. Lower it, or raise data.prompts_per_rollout.",
+    )
+    check_optimizer(config.optimizer, total_steps(config, trainer, data))
+    for prompt in data.examples():
+        rewards.check(prompt, stop_at_first_box=config.generation.stop_at_first_box)
+
+
+def total_steps(config: MethodConfig, trainer: Trainer, data: PromptDataModule) -> float:
+    """The length of the run, for its schedules; infinite if nothing bounds it. Dynamic sampling can end it sooner."""
+    per_epoch = (data.rollouts_per_epoch or math.inf) * config.update.steps_per_rollout
+    limit = trainer.limit_train_batches
+    per_epoch = min(per_epoch, limit) if isinstance(limit, int) else per_epoch * limit
+    by_epochs = math.inf if trainer.max_epochs in (None, -1) else per_epoch * (trainer.max_epochs or 0)
+    return min(by_epochs, math.inf if trainer.max_steps == -1 else trainer.max_steps)

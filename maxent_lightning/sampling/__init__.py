@@ -1,0 +1,1 @@
+"""Drawing completions: one interface, and the engines behind it."""

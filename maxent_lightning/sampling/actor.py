@@ -1,0 +1,110 @@
+"""From prompts to graded groups: the part of a step that training and evaluation share."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.parallel import Parallel
+from maxent_lightning.policy.model import Policy
+from maxent_lightning.rewards import RewardSet
+from maxent_lightning.rollout import Completion, Group, Prompt
+from maxent_lightning.sampling.builtin import BuiltinSampler
+from maxent_lightning.sampling.sampler import Listener, Request, Sampler, Source
+
+
+@dataclass
+class Drawn:
+    """Graded groups, the same on every rank, with what it took to get them."""
+
+    groups: list[Group] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    """Faults that were survived, such as grader timeouts, over all ranks."""
+    seconds: Counter[str] = field(default_factory=Counter)
+    """This rank's time in each phase."""
+
+    def extend(self, other: "Drawn") -> None:
+        self.groups += other.groups
+        self.counts.update(other.counts)
+        self.seconds.update(other.seconds)
+
+
+class Actor:
+    """A policy together with the means to draw from it."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        tokenizer: PreTrainedTokenizerBase,
+        sampler: Sampler | None = None,
+        parallel: Parallel | None = None,
+    ) -> None:
+        self.policy, self.tokenizer = policy, tokenizer
+        self.sampler, self.parallel = sampler or BuiltinSampler(), parallel or Parallel()
+        self.watchers: list[Callable[[float], None]] = []
+        """Called again and again while sampling, with the share of this rank's work that is done."""
+
+    def draw(
+        self,
+        prompts: Sequence[Prompt],
+        generation: GenerationConfig,
+        rewards: RewardSet,
+        seed: Sequence[int],
+        step: int,
+    ) -> Drawn:
+        """Sample and grade a group for each prompt. Every rank passes all prompts, and does a share of the work.
+
+        Args:
+            prompts: In an order that does not depend on the rank.
+            generation: What to draw.
+            rewards: How to grade it.
+            seed: Names this call, such as (run's seed, rollout). With a completion's place it fixes the draw.
+            step: Optimizer steps behind the policy's weights.
+        """
+        source, mine = self._source(step), self._my_requests(prompts, generation, seed)
+        started = time.perf_counter()
+        completions = self.sampler.sample(source, mine, generation, _Relay(rewards, self.watchers))
+        sampled = time.perf_counter()
+        shares = self.parallel.gather(
+            lambda: rewards.grade([request.prompt for request in mine], completions, step=step)
+        )
+
+        drawn = Drawn([shares[i % len(shares)].groups[i // len(shares)] for i in range(len(prompts))])
+        for share in shares:
+            drawn.counts.update(share.counts)
+        drawn.seconds.update({"sample": sampled - started, "reward": time.perf_counter() - sampled})
+        return drawn
+
+    def announce(self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int], step: int) -> None:
+        """Tell the sampler what the next call to `draw` will ask for."""
+        self.sampler.sample_ahead(self._source(step), self._my_requests(prompts, generation, seed), generation)
+
+    def _source(self, step: int) -> Source:
+        return Source(self.policy, self.tokenizer, self.parallel, step)
+
+    def _my_requests(
+        self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int]
+    ) -> list[Request]:
+        return make_requests(prompts, generation.num_generations, seed)[self.parallel.rank :: self.parallel.world_size]
+
+
+def make_requests(prompts: Sequence[Prompt], group_size: int, seed: Sequence[int]) -> list[Request]:
+    sequences = np.random.SeedSequence([*seed, len(seed)]).spawn(len(prompts))  # the length tells (1,) from (1, 0)
+    seeds = [(sequence.generate_state(group_size, np.uint64) >> np.uint64(1)).tolist() for sequence in sequences]
+    return [Request(*request) for request in zip(prompts, seeds, strict=True)]
+
+
+class _Relay(Listener):
+    def __init__(self, rewards: RewardSet, watchers: list[Callable[[float], None]]) -> None:
+        self._rewards, self._watchers = rewards, watchers
+
+    def finished(self, prompt: Prompt, completion: Completion) -> None:
+        self._rewards.prefetch(prompt, completion)
+
+    def progressed(self, share: float) -> None:
+        for watcher in self._watchers:
+            watcher(share)

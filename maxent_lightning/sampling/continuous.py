@@ -1,0 +1,94 @@
+"""Continuous batching: a row leaves as soon as it ends, and a waiting one takes its slot."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from maxent_lightning.policy.architecture import RecordingLayout
+from maxent_lightning.policy.model import Policy
+from maxent_lightning.policy.packing import Inputs, Pair, pack
+from maxent_lightning.sampling.cache import Cache, DecodeLayout
+from maxent_lightning.sampling.drafts import Draft, Drafts
+
+_PREFILL_TOKENS = 4096  # bounds the activations of one pass over prompts
+
+
+@dataclass
+class _Prefilled:
+    """A prompt that has been read, kept until the last of its group has a slot."""
+
+    drafts: list[Draft]
+    states: list[Tensor]
+    logits: Tensor
+    """[V] for the first token."""
+
+
+class ContinuousBatch:
+    def __init__(self, policy: Policy, drafts: Drafts, cache: Cache) -> None:
+        self._policy, self._drafts, self._cache = policy, drafts, cache
+        self._unread = deque(drafts.groups)
+        self._waiting: deque[_Prefilled] = deque()
+        self._running: list[Draft] = []  # in the order of their slots
+
+    def run(self) -> None:
+        while self._running or self._waiting or self._unread:
+            logits = [self._decode()] if self._running else []
+            logits += self._admit()
+            self._drafts.extend(self._running, logits[0] if len(logits) == 1 else torch.cat(logits))
+            self._release()
+
+    def _decode(self) -> Tensor:
+        """Feed each running row its last token, for the logits [N, V] of the next."""
+        fed = [(draft.token_ids[-1], _length(draft) - 1) for draft in self._running]
+        token_ids, positions = torch.tensor(fed, device=self._policy.device).T
+        layout = DecodeLayout(self._cache, positions, max(map(_length, self._running)))
+        return self._policy(Inputs.flat(token_ids, positions, layout), lambda hidden, head: head.logits(hidden))
+
+    def _admit(self) -> list[Tensor]:
+        """Fill the free slots. Returns the logits for the first token of the new rows."""
+        logits = []
+        while (free := self._cache.slots - len(self._running)) and (self._waiting or self._unread):
+            if not self._waiting:
+                self._prefill(free)
+            group = self._waiting[0]
+            admitted, group.drafts = group.drafts[:free], group.drafts[free:]
+            self._cache.start(slice(len(self._running), len(self._running) + len(admitted)), group.states)
+            self._running += admitted
+            logits.append(group.logits.expand(len(admitted), -1))
+            if not group.drafts:
+                self._waiting.popleft()
+        return logits
+
+    def _prefill(self, free_slots: int) -> None:
+        """Read, in one pass and once each, the next prompts whose groups can start now."""
+        groups, tokens = [], 0
+        while self._unread and free_slots > 0 and tokens < _PREFILL_TOKENS:
+            groups.append(self._unread.popleft())
+            free_slots -= len(groups[-1])
+            tokens += len(groups[-1][0].prompt.token_ids)
+        pairs = [Pair(tuple(group[0].prompt.token_ids), ()) for group in groups]
+        inputs, places = pack(pairs, self._policy.device)
+        assert inputs.layout is not None
+        inputs.layout = recorder = RecordingLayout(inputs.layout)
+        spans = [slice(places[pair][0], places[pair][-1] + 1) for pair in pairs]
+        logits = self._policy(inputs, lambda hidden, head: head.logits(hidden[[span.stop - 1 for span in spans]]))
+        for group, span, first_logits in zip(groups, spans, logits, strict=True):
+            self._waiting.append(_Prefilled(group, [states[span] for states in recorder.states], first_logits))
+
+    def _release(self) -> None:
+        """Drop the rows that have ended. The last rows move into their slots, so that the rest stay where they are."""
+        running = self._running
+        remaining = sum(draft.completion is None for draft in running)
+        holes = [slot for slot in range(remaining) if running[slot].completion]
+        movers = [slot for slot in range(remaining, len(running)) if not running[slot].completion]
+        if holes:
+            self._cache.move(movers, holes, max(_length(running[slot]) for slot in movers))
+        for hole, mover in zip(holes, movers, strict=True):
+            running[hole] = running[mover]
+        del running[remaining:]
+
+
+def _length(draft: Draft) -> int:
+    return len(draft.prompt.token_ids) + len(draft.token_ids)

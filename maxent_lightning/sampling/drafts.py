@@ -1,0 +1,89 @@
+"""Completions while they grow, whichever way their logits are computed."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.errors import RunError
+from maxent_lightning.rollout import Completion, Prompt
+from maxent_lightning.sampling.choice import draw, keep_likeliest
+from maxent_lightning.sampling.endings import Ending, end_token_ids
+from maxent_lightning.sampling.sampler import Listener, Request, Source
+
+
+@dataclass
+class Draft:
+    prompt: Prompt
+    seed: int
+    ending: Ending
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    completion: Completion | None = None
+    """Set once it has ended."""
+
+
+class Drafts:
+    """All completions of one call to the built-in sampler, by group."""
+
+    def __init__(
+        self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
+    ) -> None:
+        self.generation, self._listener = generation, listener
+        end_ids = end_token_ids(source.policy.model, source.tokenizer)
+        self.groups = [
+            [
+                Draft(each.prompt, seed, Ending(each.prompt, generation, source.tokenizer, end_ids))
+                for seed in each.seeds
+            ]
+            for each in requests
+        ]
+        self.count = sum(map(len, self.groups))
+        self._work_done = 0  # in tokens, with an ended completion counted as full
+
+    def extend(self, drafts: Sequence[Draft], logits: Tensor) -> None:
+        """Add one token to each draft, from its row of `logits` [N, V]."""
+        temperature, cap = self.generation.temperature, self.generation.max_completion_length
+        log_p = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        p = log_p.exp()
+        tokens = self._choose(drafts, logits, p)
+        logprobs, entropies = log_p.gather(-1, tokens.unsqueeze(-1))[:, 0], -log_p.mul_(p).sum(-1)
+        # One transfer from the device. Token ids are exact in float32 for any vocabulary below 16 million.
+        results = torch.stack([tokens.float(), logprobs, entropies], dim=-1).cpu()
+        if not results.isfinite().all():
+            raise RunError("The model's logits are not finite. Lower the learning rate, or use bf16-mixed or 32-true.")
+
+        for draft, (token, logprob, entropy) in zip(drafts, results.tolist(), strict=True):
+            draft.token_ids.append(int(token))
+            draft.logprobs.append(logprob)
+            draft.entropies.append(entropy)
+            self._work_done += 1
+            if reason := draft.ending.reason(draft.token_ids):
+                text = draft.ending.text(draft.token_ids, reason)
+                draft.completion = Completion(draft.token_ids, text, reason, draft.logprobs, draft.entropies)
+                self._work_done += cap - len(draft.token_ids)
+                self._listener.finished(draft.prompt, draft.completion)
+        self._listener.progressed(self._work_done / (self.count * cap))
+
+    def completions(self) -> list[list[Completion]]:
+        return [[draft.completion for draft in group if draft.completion] for group in self.groups]
+
+    def _choose(self, drafts: Sequence[Draft], logits: Tensor, probabilities: Tensor) -> Tensor:
+        generation = self.generation
+        if generation.has_penalties:
+            probabilities = (self._penalised(drafts, logits) / generation.temperature).softmax(-1)
+        if generation.top_k == 1:
+            return probabilities.argmax(-1)
+        seeds, positions = torch.tensor([(each.seed, len(each.token_ids)) for each in drafts], device=logits.device).T
+        return draw(keep_likeliest(probabilities, generation.top_k, generation.top_p), seeds, positions)
+
+    def _penalised(self, drafts: Sequence[Draft], logits: Tensor) -> Tensor:
+        """As in vLLM: before the temperature, and counting the completion but not the prompt."""
+        seen = [(row, *entry) for row, draft in enumerate(drafts) for entry in Counter(draft.token_ids).items()]
+        rows, tokens, counts = torch.tensor(seen, dtype=torch.long, device=logits.device).view(-1, 3).T
+        penalties = self.generation.frequency_penalty * counts + self.generation.presence_penalty
+        return logits.index_put((rows, tokens), -penalties, accumulate=True)

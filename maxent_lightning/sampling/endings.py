@@ -1,0 +1,82 @@
+"""Where a completion ends, and what its text is. Every sampler follows the same rules."""
+
+from collections.abc import Sequence
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from maxent_lightning.boxes import closes_box
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.rollout import FinishReason, Prompt
+
+_BOX_COMMANDS = ("\\boxed", "\\fbox")
+
+
+def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Every token that the model's files call an end, and the one with which its chat template closes a turn.
+
+    They often differ: a base model's files name the end of a document, while its template ends a turn otherwise.
+    """
+    named = [model.generation_config.eos_token_id, model.config.get_text_config().to_dict().get("eos_token_id")]
+    ids = {
+        tokenizer.eos_token_id,
+        *(each for entry in named for each in (entry if isinstance(entry, list) else [entry])),
+    }
+    return {each for each in ids | {_end_of_turn(tokenizer)} if each is not None}
+
+
+def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    if not tokenizer.chat_template:
+        return None
+    reply = "0123456789"
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+    rendered = str(tokenizer.apply_chat_template(chat, tokenize=False))
+    following = tokenizer.encode(rendered.partition(reply)[2].lstrip(), add_special_tokens=False)[:1]
+    return next((token for token in following if token in tokenizer.added_tokens_decoder), None)
+
+
+class Ending:
+    """Watches one completion grow."""
+
+    def __init__(
+        self, prompt: Prompt, generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase, end_ids: set[int]
+    ) -> None:
+        self._generation, self._tokenizer, self._end_ids = generation, tokenizer, end_ids
+        self._prefill = prompt.prefill
+        self.stops = prompt.stop if generation.stop is None else tuple(generation.stop)
+        self._include_stop = bool(prompt.stop) if generation.include_stop is None else generation.include_stop
+        watched = self.stops + (_BOX_COMMANDS if generation.stop_at_first_box else ())
+        # A token has at least one byte, so this many hold any watched string. The spare ones absorb a dropped space.
+        self._window = max((len(text.encode()) + 2 for text in watched), default=0)
+        self._box_start = 0 if any(command in prompt.prefill for command in _BOX_COMMANDS) else None
+
+    def reason(self, token_ids: Sequence[int]) -> FinishReason | None:
+        """Why the completion ends with its last token, if it does. Call this for every length in turn."""
+        if token_ids[-1] in self._end_ids:
+            return "eos"
+        recent = self._decode(token_ids[-self._window :]) if self._window else ""
+        if any(stop in recent for stop in self.stops):
+            return "stop"
+        if self._generation.stop_at_first_box and self._closes_box(token_ids, recent):
+            return "box"
+        return "length" if len(token_ids) >= self._generation.max_completion_length else None
+
+    def text(self, token_ids: Sequence[int], reason: FinishReason) -> str:
+        """What rewards and logs see."""
+        text = self._decode(token_ids[:-1] if reason == "eos" else token_ids, skip_special_tokens=True)
+        if reason == "stop":
+            found = [(text.find(stop), stop) for stop in self.stops if stop in text]
+            start, stop = min(found, default=(len(text), ""))
+            text = text[:start] + (stop if self._include_stop else "")
+        return self._prefill + text
+
+    def _closes_box(self, token_ids: Sequence[int], recent: str) -> bool:
+        if self._box_start is None:
+            if not any(command in recent for command in _BOX_COMMANDS):
+                return False
+            self._box_start = max(0, len(token_ids) - self._window)
+        before = "" if self._box_start else self._prefill
+        return closes_box(before + self._decode(token_ids[self._box_start :]))
+
+    def _decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(list(token_ids), **options))

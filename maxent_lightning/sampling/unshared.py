@@ -1,0 +1,52 @@
+"""Sampling for models that packed attention does not fit, such as those with recurrent layers.
+
+Only the model's own `generate` knows how to carry its state from token to token. It runs one group at a time, which
+needs no padding, and is left no say in which token comes next or where a row ends.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from maxent_lightning.policy.model import Policy
+from maxent_lightning.sampling.drafts import Draft, Drafts
+
+
+def sample_unshared(policy: Policy, drafts: Drafts) -> None:
+    model = policy.model
+    # `generate` fills whatever a call leaves unset, a repetition penalty for one, from the model's own settings.
+    own_settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
+    try:
+        for group in drafts.groups:
+            prompts = torch.tensor([group[0].prompt.token_ids] * len(group), device=policy.device)
+            model.generate(
+                prompts,
+                attention_mask=torch.ones_like(prompts),
+                generation_config=transformers.GenerationConfig(max_new_tokens=drafts.generation.max_completion_length),
+                logits_processor=transformers.LogitsProcessorList([_ForceOurChoice(drafts, group, policy.vocab_size)]),
+                stopping_criteria=transformers.StoppingCriteriaList([_EndWithDrafts(group)]),
+                synced_gpus=False,
+            )
+    finally:
+        model.generation_config = own_settings
+
+
+class _ForceOurChoice(transformers.LogitsProcessor):
+    def __init__(self, drafts: Drafts, group: list[Draft], vocab_size: int) -> None:
+        self._drafts, self._group, self._vocab_size = drafts, group, vocab_size
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        if running := [row for row, draft in enumerate(self._group) if not draft.completion]:
+            self._drafts.extend([self._group[row] for row in running], scores[running, : self._vocab_size])
+        chosen = input_ids.new_tensor([[draft.token_ids[-1]] for draft in self._group])
+        return torch.zeros_like(scores).scatter_(-1, chosen, 1.0)
+
+
+class _EndWithDrafts(transformers.StoppingCriteria):
+    def __init__(self, group: list[Draft]) -> None:
+        self._group = group
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **_: Any) -> Any:
+        return input_ids.new_tensor([draft.completion is not None for draft in self._group], dtype=torch.bool)
