@@ -45,6 +45,7 @@ class PromptDataModule(LightningDataModule):
 
     prompt_format: PromptFormat
     """The prompt config bound to the tokenizer, after `setup`."""
+    _stream: PromptStream | None
 
     def __init__(
         self,
@@ -162,7 +163,7 @@ class PromptDataModule(LightningDataModule):
         self._training: PromptStore | StreamedPrompts | None = None
         self._validation_sets: dict[str, PromptStore] = {}
         self._examples: list[Prompt] = []
-        self._stream: PromptStream | None = None
+        self._stream = None
 
     def _load_training(self) -> None:
         require(self._sources, "There is no training data. Set data.train.source or data.mixture.")

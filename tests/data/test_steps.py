@@ -1,6 +1,8 @@
 """The DataModule under a real Trainer, and under LightningCLI."""
 
+import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,6 +94,20 @@ def test_a_resume_from_any_step_goes_on_exactly(tokenizer, rows, tmp_path, strea
     assert len(unbroken) == 14
     for step in range(1, 14):
         assert fit(tmp_path / f"{step}.ckpt") == unbroken[step:], step
+
+
+class WriteSteps(Callback):
+    def on_train_end(self, trainer, host):
+        Path(trainer.default_root_dir, f"{trainer.global_rank}.json").write_text(json.dumps(host.steps))
+
+
+@pytest.mark.ranks
+def test_every_rank_gets_all_the_prompts_in_the_same_order(tokenizer, rows, tmp_path):
+    alone = Host(tokenizer)
+    trainer(max_epochs=2).fit(alone, PromptDataModule(rows(7), prompts_per_rollout=3))
+    ranks = trainer(max_epochs=2, devices=2, strategy="ddp_spawn", callbacks=WriteSteps(), default_root_dir=tmp_path)
+    ranks.fit(Host(tokenizer), PromptDataModule(rows(7), prompts_per_rollout=3))
+    assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)] == [alone.steps] * 2
 
 
 def test_the_validation_loop_runs_once_on_the_names(tokenizer, rows):
