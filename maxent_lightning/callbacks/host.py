@@ -1,0 +1,64 @@
+"""What the callbacks need from the LightningModule that hosts them, which may be anyone's."""
+
+from collections.abc import Mapping
+from signal import Signals
+from typing import Any, Protocol, cast, runtime_checkable
+
+from lightning.pytorch import LightningModule, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from maxent_lightning.errors import require
+from maxent_lightning.parallel import Parallel, parallel_for
+from maxent_lightning.sampling.actor import Actor
+
+
+class Host(Protocol):
+    """Any module: a Hugging Face causal language model and its tokenizer, both there once training starts."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+
+
+@runtime_checkable
+class Acting(Protocol):
+    """A module that draws completions itself. `MaxEntGRPO` is one from `configure_model` on, but not yet in `setup`."""
+
+    actor: Actor
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class Controlled(Protocol):
+    """A module with controllers, whose state is plain JSON. `MaxEntGRPO` is one from the start."""
+
+    controls: Stateful
+
+
+@runtime_checkable
+class Interruptible(Protocol):
+    """A callback that ends a run early when the process is told to stop."""
+
+    stop_signal: Signals | None
+
+
+def as_host(module: LightningModule) -> Host:
+    """The module, once its model is configured, or an error that says what it lacks."""
+    # `isinstance` does not see submodules, which torch keeps out of an object's own attributes.
+    missing = [name for name in ("model", "tokenizer") if name not in dir(module)]
+    require(not missing, f"This callback needs {type(module).__name__} to have `{'` and `'.join(missing)}`.")
+    return cast(Host, module)
+
+
+def parallel_of(module: LightningModule) -> Parallel:
+    """How to work across the ranks that run this module."""
+    return module.actor.parallel if isinstance(module, Acting) else parallel_for(module.trainer.strategy)
+
+
+def interrupted(trainer: Trainer) -> bool:
+    """Whether the run is ending on SIGTERM or Ctrl-C, and so has no final model. All ranks agree."""
+    return any(isinstance(each, Interruptible) and each.stop_signal is not None for each in trainer.callbacks)
