@@ -64,7 +64,6 @@ class _Worker:
             self._connection.send_bytes(job)
             return self._receive(timeout + _GRACE_SECONDS)
         except (EOFError, OSError):
-            self.process.kill()
             self.stop()
             return Outcome(None, "error")
 
@@ -82,7 +81,11 @@ class _Worker:
 
     def stop(self) -> None:
         self.hang_up()
-        self.process.wait()
+        try:
+            self.process.wait(_GRACE_SECONDS)  # It must have the time to kill its own fork.
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
         self._socket.close()
         self._connection.close()
 

@@ -59,7 +59,7 @@ class RewardSet:
             if name not in BUILTINS:
                 choices = ", ".join(difflib.get_close_matches(name, BUILTINS) or BUILTINS)
                 raise UsageError(
-                    f"rewards.functions: there is no built-in {name!r}. Try {choices}; or, for your own, module.function."
+                    f"rewards.functions: no built-in is called {name!r}. Try {choices}; or your own module.function."
                 )
             require(name not in self.names, f"rewards.functions holds {name} twice.")
             self._builtin[name] = BUILTINS[name]

@@ -96,7 +96,7 @@ def _check_function(source: str, entry_point: str | None, prompt: Prompt) -> Ass
     first = _DEFINITION.search(question)
     entry_point = entry_point or (first and first[1])
     require(entry_point, "The row's tests define check(candidate), but it has no entry_point and its prompt no def.")
-    return Asserts((f"{source}\ncheck({entry_point})",), stub=program_in(question))
+    return Asserts((f"{source}\ncheck({entry_point})",), stub=program_in(question) if first else "")
 
 
 def _input_output(cases: Mapping[str, Any]) -> InputOutput | Asserts:

@@ -88,6 +88,8 @@ class Comparison:
         ours, theirs = matrix_rows(answer), matrix_rows(gold)
         if ours and theirs:
             return len(ours) == len(theirs) and all(map(self._in_order, ours, theirs))
+        if "\\begin" in answer and "\\begin" in gold:  # A multiple or a sum of matrices.
+            return self._symbolic(answer, gold)
         (our_brackets, our_items), (their_brackets, their_items) = _sequence(answer), _sequence(gold)
         if len(our_items) > 1 or len(their_items) > 1:
             alike = our_brackets == their_brackets or bool(ours or theirs) or len(our_items) > 2

@@ -6,12 +6,12 @@ from itertools import accumulate
 
 from maxent_lightning.boxes import closing_braces
 
-_GREEK = {
+GREEK = {
     chr(code): f"\\{unicodedata.name(chr(code)).split()[-1].lower().replace('lamda', 'lambda')} "
     for code in range(0x3B1, 0x3CA)
 }
 _SYMBOLS = str.maketrans(
-    _GREEK
+    GREEK
     | dict.fromkeys("\u2212\u2013\u2014", "-")
     | dict.fromkeys("\u00d7\u00b7\u22c5", r"\cdot ")
     | dict.fromkeys("«»", "")

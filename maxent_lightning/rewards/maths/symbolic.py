@@ -13,6 +13,7 @@ from sympy.core.function import AppliedUndef
 from sympy.core.relational import Relational
 from sympy.parsing import sympy_parser
 
+from maxent_lightning.rewards.maths import elementary
 from maxent_lightning.rewards.maths.quantities import rounding_error
 
 _DIGITS = 60
@@ -39,8 +40,8 @@ def equal(answer: str, gold: str) -> bool:
         return False
     if _is_scalar(ours) and _is_scalar(theirs):
         return _same_function(ours, theirs, max(rounding_error(answer), rounding_error(gold)))
-    if isinstance(ours, sympy.Eq) and isinstance(theirs, sympy.Eq) and all(map(_is_scalar, ours.args + theirs.args)):
-        return _proportional(ours.lhs - ours.rhs, theirs.lhs - theirs.rhs)
+    if all(isinstance(each, Relational) and all(map(_is_scalar, each.args)) for each in (ours, theirs)):
+        return _same_relation(ours, theirs)
     if isinstance(ours, Relational) != isinstance(theirs, Relational):
         return False
     return verify(theirs, ours, float_rounding=30, timeout_seconds=None)
@@ -48,14 +49,17 @@ def equal(answer: str, gold: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
-    if re.search(
-        r"(?<![\d}])\d+ \d", latex
-    ):  # The parser would add or multiply numbers that merely stand side by side.
+    try:
+        return elementary.read(latex)
+    except elementary.NotElementary:
+        return _parse_with_math_verify(latex)
+
+
+def _parse_with_math_verify(latex: str) -> Any:
+    # It would add or multiply numbers that merely stand side by side, and drop a number's base or an unknown word.
+    if re.search(r"\d \d|(?<![a-zA-Z_{])\d+_|«", latex):
         return None
-    latex = re.sub(r"(?<!\\)\b([de]) ?(?=\^|\\|[a-zA-Z])", r"{\1}", latex) if "\\int" not in latex else latex
-    latex = re.sub(r"(?<=[\d)}]) ?(?=\( ?-?[\d./]+ ?\))", r"\\cdot ", latex) if "\\log" not in latex else latex
     latex = latex.replace(r"\cr", r"\\").replace("%", r"\%").replace("°", r"\cdot\frac{\pi}{180}")
-    latex = latex.replace(r"\dots", r"\Xi ")
     try:
         parsed = latex2sympy(
             latex, normalization_config=None, conversion_config=ConversionConfig(lowercase_symbols=False)
@@ -87,8 +91,8 @@ def _is_scalar(parsed: Any) -> bool:
 
 def _samples(ours: sympy.Expr, theirs: sympy.Expr) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
     """Both values at fixed points, which tells expressions apart far sooner than simplifying them would."""
-    symbols = ours.free_symbols | theirs.free_symbols
-    names, draw = sorted({str(symbol) for symbol in symbols}), random.Random(0)
+    symbols = {symbol: re.sub("[{}]", "", str(symbol)) for symbol in ours.free_symbols | theirs.free_symbols}
+    names, draw = sorted(set(symbols.values())), random.Random(0)
     signs = any(power.base == -1 for each in (ours, theirs) for power in each.atoms(sympy.Pow))
     if not names:
         ranges = [(0, 0, 1)]
@@ -99,7 +103,7 @@ def _samples(ours: sympy.Expr, theirs: sympy.Expr) -> Iterator[tuple[sympy.Expr,
         ranges += [(-3000, 3000, 1033)] * (len(names) - 1)
     for low, high, denominator in ranges:
         point = {name: sympy.Rational(draw.randint(low, high), denominator) for name in names}
-        values = {symbol: point[str(symbol)] for symbol in symbols}
+        values = {symbol: point[name] for symbol, name in symbols.items()}
         yield ours.subs(values).doit(), theirs.subs(values).doit()
 
 
@@ -123,14 +127,21 @@ def _close(ours: sympy.Expr, theirs: sympy.Expr, slack: Any = 0) -> bool:
     if ours == theirs or (ours.is_Rational and theirs.is_Rational):
         return bool(ours == theirs or abs(ours - theirs) <= slack)
     if ours == 0 or theirs == 0:
-        return bool((ours - theirs).equals(0))
+        # Rounding noise shrinks as the precision grows; a true value, however small, stays.
+        coarse, fine = (abs((ours - theirs).evalf(digits, maxn=2 * digits)) for digits in (_DIGITS, 3 * _DIGITS))
+        return bool(fine.is_Number and fine <= _TOLERANCE * coarse)
     our_value, their_value = ours.evalf(_DIGITS), theirs.evalf(_DIGITS)
     gap, size = abs(sympy.expand(our_value - their_value)), abs(their_value)
     return bool(gap.is_Number and size.is_Number and gap <= max(slack, _TOLERANCE * size))
 
 
-def _proportional(ours: sympy.Expr, theirs: sympy.Expr) -> bool:
-    """Whether `ours = 0` and `theirs = 0` are one equation, multiplied through by a constant."""
-    ratios = [our / their for our, their in _samples(ours, theirs) if their != 0]
+def _same_relation(ours: Relational, theirs: Relational) -> bool:
+    """Whether one is the other with terms moved across, or multiplied through by a constant."""
+    ours, theirs = (each.reversed if each.rel_op in (">", ">=") else each for each in (ours, theirs))
+    if ours.rel_op != theirs.rel_op:
+        return False
+    ratios = [our / their for our, their in _samples(ours.lhs - ours.rhs, theirs.lhs - theirs.rhs) if their != 0]
     ratios = [ratio for ratio in ratios if not ratio.has(*_NOT_FINITE)]
-    return len(ratios) > 1 and ratios[0] != 0 and all(_close(ratio, ratios[0]) for ratio in ratios[1:])
+    if len(ratios) < 2 or not all(_close(ratio, ratios[0]) for ratio in ratios[1:]):
+        return False
+    return bool(ratios[0] != 0 if ours.rel_op in ("==", "!=") else ratios[0].evalf().is_positive)

@@ -70,7 +70,7 @@ def main() -> None:
     logging.disable(logging.WARNING)  # math-verify warns that its own timeouts are off.
     warnings.simplefilter("ignore")
     symbolic.forbid_eval()
-    symbolic.equal(r"\frac{\sqrt{2}}{2} + x^{2}", r"\sin(\pi x)")  # Lazy imports must not eat an answer's time.
+    symbolic.equal(r"\frac{\sqrt{2}}{2} + x^{2}", r"\gcd(2, 4) x")  # Lazy imports must not eat an answer's time.
     supervisor = Supervisor()
     solver = _Solver(supervisor)
     try:
