@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.parallel import Parallel
 from maxent_lightning.policy.model import Policy
-from maxent_lightning.rewards import RewardSet
+from maxent_lightning.rewards import Graded, RewardSet
 from maxent_lightning.rollout import Completion, Group, Prompt
 from maxent_lightning.sampling.builtin import BuiltinSampler
 from maxent_lightning.sampling.sampler import Listener, Request, Sampler, Source
@@ -66,13 +66,15 @@ class Actor:
             step: Optimizer steps behind the policy's weights.
         """
         source, mine = self._source(step), self._my_requests(prompts, generation, seed)
-        started = time.perf_counter()
-        completions = self.sampler.sample(source, mine, generation, _Relay(rewards, self.watchers))
-        sampled = time.perf_counter()
-        shares = self.parallel.gather(
-            lambda: rewards.grade([request.prompt for request in mine], completions, step=step)
-        )
+        started = sampled = time.perf_counter()
 
+        def my_share() -> Graded:
+            nonlocal sampled
+            completions = self.sampler.sample(source, mine, generation, _Relay(rewards, self.watchers))
+            sampled = time.perf_counter()
+            return rewards.grade([request.prompt for request in mine], completions, step=step)
+
+        shares = self.parallel.gather(my_share)
         drawn = Drawn([shares[i % len(shares)].groups[i // len(shares)] for i in range(len(prompts))])
         for share in shares:
             drawn.counts.update(share.counts)

@@ -1,0 +1,45 @@
+"""What any run on several ranks needs, however its model is laid out."""
+
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch import Tensor
+
+from maxent_lightning.errors import ResumableError, RunError, UsageError
+from maxent_lightning.parallel.base import Parallel, Value
+
+
+class Ranks(Parallel):
+    """The processes of the default group, which the strategy has started."""
+
+    def __init__(self) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone()
+        dist.all_reduce(total)
+        return total
+
+    def gather(self, compute: Callable[[], Value]) -> list[Value]:
+        try:
+            value = compute()
+        except Exception as error:
+            self._exchange(None, error)
+            raise
+        return self._exchange(value, None)
+
+    def _exchange(self, value: object, error: Exception | None) -> list:
+        """Every rank's value. A failure elsewhere is raised here, unless this rank has one of its own as grave."""
+        outcomes: list = [None] * self.world_size
+        dist.all_gather_object(outcomes, (value, error and self._portable(error)))
+        failures = [failure for _, failure in outcomes if failure is not None]
+        fatal = [failure for failure in failures if not isinstance(failure, ResumableError)]
+        if (failures and error is None) or (fatal and isinstance(error, ResumableError)):
+            raise (fatal or failures)[0]
+        return [value for value, _ in outcomes]
+
+    def _portable(self, error: Exception) -> Exception:
+        """Other errors than ours may not survive pickling, and their traceback is on the rank that had them."""
+        if isinstance(error, UsageError | RunError):
+            return error
+        return RunError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
