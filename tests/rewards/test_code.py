@@ -65,6 +65,12 @@ def test_input_and_output(rewards, program, score):
     assert scores(rewards, PRINTS, program) == [score]
 
 
+def test_a_program_is_its_own_answer_key(rewards):
+    texts = [RIGHT, f"Sure!\n```python\n{RIGHT}\n```", "f = lambda x: x * 3"]
+    first, second, third = rewards.grade([ASSERTS], [said(*texts)], step=0).groups[0].grades
+    assert first.key == second.key != third.key
+
+
 def test_the_shapes_that_tests_come_in(rewards):
     check = "def check(candidate):\n    assert candidate(2) == 6"
     stub = 'from math import prod\ndef f(x):\n    """Triple it."""\n'

@@ -49,6 +49,13 @@ TRIPLES = r"""
 9.8 ¦ 9.8 \, \text{m/s}^2 ¦ 9.8^2
 3 ¦ 3 \text{ kg} \cdot \text{m}^{-1} ¦ 3\mathrm{i}
 2500000 ¦ 2.5 \text{ million} ¦ 2.5
+5 ¦ 5 m ¦ 5 n
+12 ¦ 12 \frac{\text{m}}{\text{s}} ¦ 12 \frac{m}{2}
+15 ¦ 15^{\text{th}} \text{ day} ¦ 16th
+7 ¦ \color{red}{7} ¦ \color{red}{8}
+B ¦ \text{(B) } 12 ¦ \text{(B) or (C)}
+0<f(x)<1 ¦ (0,1) ¦ [0,1]
+x > 1 ¦ -x < -1 ¦ -x > -1
 52_8 ¦ 52 ¦ 52_7
 \text{(C)} ¦ \textbf{C} ¦ A, C
 \text{Evelyn} ¦ evelyn ¦ Evenly
@@ -151,6 +158,7 @@ def test_lists_of_unequal_length_are_refused():
 def test_answers_past_the_limits_are_wrong():
     assert accepts("0" * (MAX_CHARACTERS - 1) + "1", "1")
     assert not accepts("0" * MAX_CHARACTERS + "1", "1")
+    assert not accepts("\uff08" * 400 + "1" + "\uff09" * 400, "1")
     assert accepts("(" * MAX_NESTING + "1" + ")" * MAX_NESTING, "1")
     assert not accepts("(" * (MAX_NESTING + 1) + "1" + ")" * (MAX_NESTING + 1), "1")
 

@@ -8,7 +8,15 @@ from collections.abc import Callable, Sequence
 
 from maxent_lightning.rewards.maths.notation import compact, enclosed, split
 from maxent_lightning.rewards.maths.quantities import number, rounding_error, split_unit
-from maxent_lightning.rewards.maths.structure import as_interval, is_name, matrix_rows, parts, readings, renamed
+from maxent_lightning.rewards.maths.structure import (
+    as_interval,
+    is_name,
+    matrix_rows,
+    option_letter,
+    parts,
+    readings,
+    renamed,
+)
 
 _RELATION = re.compile(r"[<>]|\\(?:le|ge|ne)(?![a-z])")
 _CONVERSIONS = {"%": r"\frac{{{}}}{{100}}", "°": r"\frac{{({}) \pi}}{{180}}"}
@@ -24,6 +32,8 @@ class Comparison:
         """Whether the answer says what the gold says."""
         if compact(answer) == compact(gold):
             return bool(compact(gold))
+        if option_letter(answer) == compact(gold).strip("()"):
+            return True
         return any(self._lists(ours, theirs) for ours in readings(answer) for theirs in readings(gold))
 
     def _lists(self, answer: str, gold: str) -> bool:
@@ -98,6 +108,8 @@ class Comparison:
 
     def _quantity(self, answer: str, gold: str) -> bool:
         (ours, our_unit), (theirs, their_unit) = split_unit(answer), split_unit(gold)
+        if number(theirs) is not None and re.fullmatch(r"[-\d.]+ [mgsh]", answer):  # No variable is expected here.
+            ours, our_unit = answer.split()
         if (not our_unit or not their_unit or our_unit == their_unit) and self._scalar(ours, theirs):
             return True
         if our_unit == their_unit:

@@ -31,7 +31,8 @@ class MathGrader:
         verdict: bool | None = bool(answer) and answer in golds
         if not verdict and _within_limits(answer):
             answer, golds = _normalised(answer), [_normalised(text) for text in golds if _within_limits(text)]
-            verdict = _verdict_by_rules(answer, tuple(golds))
+            golds = [text for text in golds if _within_limits(text)]  # Normalising can reveal brackets, or add text.
+            verdict = _within_limits(answer) and _verdict_by_rules(answer, tuple(golds))
         if verdict is not None or self._config.fast:
             return lambda: Outcome(float(bool(verdict)))
         pending = self._pool.submit((answer, golds, self._config.memory_mb), self._config.timeout)
@@ -48,7 +49,10 @@ def _bare(text: str) -> str:
 
 
 def _within_limits(text: str) -> bool:
-    return 0 < len(text) <= MAX_CHARACTERS and max(depths(text), default=0) <= MAX_NESTING
+    if not 0 < len(text) <= MAX_CHARACTERS:
+        return False
+    levels = [0, *depths(text)]
+    return max(levels) - min(levels) <= MAX_NESTING
 
 
 _normalised = functools.lru_cache(maxsize=8192)(normalise)

@@ -41,6 +41,9 @@ _LAYOUT = _rules(
     (r"\\[,;: ]|\\q?quad|~", " "),
     (r"\\operatorname\s*\{(\w+)\}", r" \1 "),
     (r"\\(?:mathrm|text) ?\{ ?([eid]) ?\}", r" \1"),
+    (r"\\(?:text)?color ?\{\w+\}", ""),
+    (r"(?<=\d)(?:st|nd|rd|th|\^\{(?:\\text\{)?(?:st|nd|rd|th)\}\}?)(?![a-zA-Z])", ""),
+    (r"\\[dt]?frac\{(\\(?:text|mathrm)\{[^{}]*\})\}\{(\\(?:text|mathrm)\{[^{}]*\}(?:\^\{?\d\}?)?)\}$", r"\1/\2"),
     (r"\{ ?\\rm ", r"\\text{"),
 )
 _SPELLING = _rules(

@@ -40,7 +40,7 @@ _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 
 _NOT_UNITS = {"not", "no", "least", "most", "more", "less", "wrong", "squared", "cubed", "factorial", "plus", "minus"}
 _MARKED_UNIT = re.compile(r"(?<![ °])(?: ?° ?)?(?: ?\\mu ?| ?\( ?)? ?«(?:[^«»]*»(?:\^\{-?\d\}|\\cdot|[ /()])*«)*[^«»]*»"
                           r"(?: ?\^\{-?\d\})?[ )]*$")  # fmt: skip
-_BARE_UNIT = re.compile(r"(?<=[\d}])(?: ?%| ?° ?[CF]?| [a-zA-Z][a-zA-Z./ ]+(?:\^\{\d\})?|[ck]m|kg|st|nd|rd|th)$")
+_BARE_UNIT = re.compile(r"(?<=[\d}])(?: ?%| ?° ?[CF]?| [a-zA-Z][a-zA-Z./ ]+(?:\^\{\d\})?|[ck]m|kg)$")
 _SIGN = re.compile(r" ?[%°]$")
 _BASE = re.compile(r"([0-9][0-9A-F.]*)_\{(\d+)\}")
 
@@ -95,6 +95,6 @@ def split_unit(text: str) -> tuple[str, str | None]:
 
 def _reads_as_unit(suffix: str, word: str, unit: str | None) -> bool:
     """Outside `\\text`, a few letters are more likely a product of variables, as in `2 ab`."""
-    if "«" in suffix or unit in ("%", "°") or suffix in ("st", "nd", "rd", "th"):
+    if "«" in suffix or unit in ("%", "°"):
         return True
     return len(word) >= 4 or (unit is not None and (len(word) > 1 or "/" in suffix))

@@ -8,6 +8,7 @@ _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!\d|,\d)")
 _QUANTIFIER = re.compile(r"«(?:for (?:all|any|every|each|some)|where)\b[^«»]*»|\\forall|\bfor all\b")
 _LABEL = re.compile(r"^«?[A-Za-z]{3,}[A-Za-z ]*»? ?\d? ?«?:»?|^«[^«»]*(?::|\bis|\bare)»")
 _VARIABLE = r"(?:[a-zA-Z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{[^{}]*\})?"
+_BOUNDED = _VARIABLE + r"(?:\([a-z]\))?"
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{([pb]?matrix|array)\}(?: ?\{[lcr ]+\})?((?:(?!\\begin).)*)\\end\{\1\} ?[)\]]?")
 _ORDER = re.compile(r"(<|>|\\le(?![a-z])|\\ge(?![a-z]))")
 
@@ -39,6 +40,12 @@ def _with_signs(text: str, upper: str, lower: str) -> str:
     return re.sub(r"(^|[=(,{]) ?\+ ?", r"\1", text)
 
 
+def option_letter(text: str) -> str | None:
+    """The letter of a multiple-choice answer that quotes its option too, such as `(B) 12`."""
+    match = re.fullmatch(r"\(([A-E])\)([^A-E]*)", compact(text))
+    return match[1] if match else None
+
+
 def is_name(side: str) -> bool:
     """Whether the left of an equation only names the value: `x`, `f(n)`, `|AB|` or `(p, q)`, but not `2x + y`."""
     return len(split(side, r"[-+^]")) == 1 and not side[:1].isdigit()
@@ -67,7 +74,7 @@ def as_interval(text: str) -> tuple[str | None, str | None]:
         low_is_variable, high_is_variable = (bool(re.fullmatch(_VARIABLE, side)) for side in pieces[::2])
         if low_is_variable != high_is_variable:
             pieces = [r"-\infty", "<", *pieces] if low_is_variable else [*pieces, "<", r"\infty"]
-    if len(pieces) != 5 or not set(pieces[1::2]) <= {"<", r"\le"} or not re.fullmatch(_VARIABLE, pieces[2]):
+    if len(pieces) != 5 or not set(pieces[1::2]) <= {"<", r"\le"} or not re.fullmatch(_BOUNDED, pieces[2]):
         return None, None
     low, left, variable, right, high = pieces
     return variable, f"{'(' if left == '<' else '['}{low},{high}{')' if right == '<' else ']'}"
