@@ -142,7 +142,9 @@ class Learner:
         if targets.entropy is not None and targets.old_logprobs is not None:
             scores[0], scores[1] = targets.old_logprobs, targets.entropy
         if rows := coupled + ([] if is_known else _true(~trained)):
-            scores[:, rows] = passes.score(self.policy, rows, self.config.objective.entropy_estimator)[:, rows]
+            entropy = self.config.objective.entropy_estimator if targets.entropy is None else None
+            known = 2 if entropy else 1
+            scores[:known, rows] = passes.score(self.policy, rows, entropy)[:known, rows]
         return scores
 
     def _loss(self, targets: Targets, coefficients: Coefficients, batch: Batch) -> StepLoss:

@@ -34,7 +34,7 @@ def keep_likeliest(probabilities: Tensor, top_k: int | None, top_p: float) -> Te
 def draw(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """A token [N] in proportion to each row of `weights` [N, V], fixed by the row's seed and position [N].
 
-    Each candidate runs for an exponential time at the speed of its weight, and the first to arrive wins. Rounding almost
+    Each candidate runs for an exponential time at the speed of its weight, and the first home wins. Rounding almost
     never changes that winner, as it would a search in the cumulative sum. Racing about sqrt(V) blocks, and then the
     tokens of the winning block, is as exact and needs few random numbers.
     """

@@ -1,0 +1,171 @@
+import logging
+import random
+
+import pytest
+import torch
+
+from maxent_lightning import Policy, UsageError, score
+from maxent_lightning.policy import head
+from tests.support.plain import assert_same_vector, gradient, plain_scores
+from tests.support.tiny import ARCHITECTURES, tiny_model
+
+VOCAB = 300
+UNSHARED = {"lfm2", "mamba"}
+
+
+def random_rows(seed=0):
+    """Groups with short completions, long ones, a duplicate and a single token: every way that lines are batched."""
+    rng = random.Random(seed)
+
+    def tokens(count):
+        return [rng.randrange(VOCAB) for _ in range(count)]
+
+    prompts, completions = [], []
+    for prompt_length, lengths in [(9, [3, 1, 7, 40]), (1, [36, 35]), (20, [2, 2, 33])]:
+        prompts += [tokens(prompt_length)] * len(lengths)
+        completions += [tokens(length) for length in lengths]
+    return [*prompts, prompts[0]], [*completions, completions[0]]
+
+
+def mixed(logprobs, entropy):
+    """A loss that weighs every token differently."""
+    weights = torch.randn(2, *logprobs.shape, generator=torch.Generator().manual_seed(0))
+    return (weights[0] * logprobs + weights[1] * entropy).sum()
+
+
+def assert_like_plain(policy, plain_model, **options):
+    prompts, completions = random_rows()
+    ours = score(policy, prompts, completions, temperature=0.7, entropy="exact", **options)
+    plain = plain_scores(plain_model, prompts, completions, VOCAB, temperature=0.7)
+    torch.testing.assert_close((ours.logprobs, ours.entropy), plain, atol=1e-4, rtol=1e-4)
+    assert ours.lengths.tolist() == [len(completion) for completion in completions]
+    assert_same_vector(gradient(mixed(ours.logprobs, ours.entropy), policy), gradient(mixed(*plain), plain_model))
+
+
+def eager(architecture, **overrides):
+    model = tiny_model(architecture, **overrides)
+    model.set_attn_implementation("eager")  # the default ignores Gemma 2's soft cap
+    return model
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["", "checkpointed"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_values_and_gradients_equal_plain_transformers(architecture, checkpointing, monkeypatch):
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 50 * VOCAB)
+    policy = Policy(tiny_model(architecture).train(), VOCAB)  # in training mode GPT-2 has dropout, which must be off
+    policy.tune_training_passes(activation_checkpointing=checkpointing)
+    assert policy.shares_prompts == (architecture not in UNSHARED)
+    assert_like_plain(policy, eager(architecture))
+    assert policy.model.training
+
+
+@pytest.mark.parametrize("budget", [1, 45, 100])
+@pytest.mark.parametrize("share_prompts", [True, False])
+def test_micro_batches_change_nothing(budget, share_prompts):
+    assert_like_plain(Policy(tiny_model(), VOCAB, share_prompts=share_prompts), tiny_model(), micro_batch_tokens=budget)
+
+
+def test_a_head_bias_counts():
+    models = tiny_model("phi"), eager("phi")
+    for model in models:
+        model.lm_head.bias.data = torch.linspace(-2, 2, model.lm_head.out_features)
+    assert_like_plain(Policy(models[0], VOCAB), models[1])
+
+
+@pytest.mark.slow
+def test_compiled_layers_give_the_same():
+    policy = Policy(tiny_model(), VOCAB)
+    policy.tune_training_passes(compile=True, activation_checkpointing=True)
+    torch._dynamo.utils.counters.clear()
+    assert_like_plain(policy, tiny_model())
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_under_bf16_autocast(architecture):
+    model, (prompts, completions) = eager(architecture, initializer_range=0.05), random_rows()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = score(Policy(model, VOCAB), prompts, completions, entropy="exact")
+    plain = plain_scores(model, prompts, completions, VOCAB)
+    assert ours.logprobs.dtype == torch.float32
+    torch.testing.assert_close((ours.logprobs, ours.entropy), plain, atol=0.05, rtol=0)
+    assert_same_vector(gradient(mixed(ours.logprobs, ours.entropy), model), gradient(mixed(*plain), model), 0.05)
+
+
+def test_no_padding_and_no_prompt_is_computed_twice():
+    policy, (prompts, completions), fed = Policy(tiny_model(), VOCAB), random_rows(), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    score(policy, prompts, completions)
+    assert fed == [9 + 1 + 20 + sum(len(completion) - 1 for completion in completions[:-1])]
+
+
+def saved_for_backward(policy, prompts, completions):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+        score(policy, prompts, completions, entropy="exact")
+    return sum(sizes)
+
+
+def test_no_logits_are_kept_for_the_backward_pass():
+    small, large = (saved_for_backward(Policy(tiny_model(vocab_size=size)), *random_rows()) for size in (304, 5304))
+    assert large - small == 5000 * 32  # the head's weight, and nothing that grows with the tokens
+
+
+def test_checkpointing_keeps_fewer_activations():
+    policy = Policy(tiny_model(), VOCAB)
+    before = saved_for_backward(policy, *random_rows())
+    policy.tune_training_passes(activation_checkpointing=True)
+    assert saved_for_backward(policy, *random_rows()) < before / 3
+
+
+def test_tail_scoring_still_reads_everything():
+    model, (prompts, completions) = tiny_model(), random_rows()
+    whole, tail = score(model, prompts, completions), score(model, prompts, completions, tail_tokens=2)
+    assert tail.lengths.tolist() == [min(2, len(completion)) for completion in completions]
+    expected = [row[: len(each)][-2:].sum() for row, each in zip(whole.logprobs, completions, strict=True)]
+    torch.testing.assert_close(tail.sequence_logprobs, torch.stack(expected))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_pooled_hidden_states(architecture):
+    model, (prompts, completions) = tiny_model(architecture), random_rows()
+    states = [model.base_model(torch.tensor([p + c]))[0][0] for p, c in zip(prompts, completions, strict=True)]
+    for pooling, expected in [("mean", [each.mean(0) for each in states]), ("last", [each[-1] for each in states])]:
+        pooled = score(model, prompts, completions, pooling=pooling).hidden
+        torch.testing.assert_close(pooled, torch.stack(expected).detach(), atol=1e-4, rtol=1e-4)
+        assert not pooled.requires_grad
+
+
+def test_sampled_entropy_and_the_sequence_record():
+    rows = [[5, 6], [5, 6]], [[7, 8, 2], []]
+    ours, reference = score(tiny_model(), *rows, entropy="sample"), score(tiny_model(seed=1), *rows)
+    torch.testing.assert_close(ours.sequence_entropy, -ours.sequence_logprobs)
+    record = ours.against(reference)
+    torch.testing.assert_close(record.log_ratio_to_reference, ours.logprobs.sum(1) - reference.logprobs.sum(1))
+    assert record.lengths.tolist() == [3, 0]
+    assert record.logprobs.requires_grad and not record.old_logprobs.requires_grad
+    assert torch.equal(ours.against(reference, old=reference).old_logprobs, reference.sequence_logprobs)
+
+
+def test_the_model_stays_usable_on_its_own():
+    model, prompt = tiny_model(), torch.tensor([[5, 6, 7]])
+    before = model.generate(prompt, max_new_tokens=4, do_sample=False)
+    Policy(model).tune_training_passes(activation_checkpointing=True)
+    score(model, *random_rows())
+    assert torch.equal(model.generate(prompt, max_new_tokens=4, do_sample=False), before)
+
+
+def test_a_layer_that_mixes_tokens_unannounced_is_found_out_and_logged_once(caplog):
+    models = tiny_model(), tiny_model()
+    for model in models:
+        model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(1))
+    with caplog.at_level(logging.WARNING):
+        assert_like_plain(Policy(models[0], VOCAB), models[1])
+    assert caplog.text.count("packed attention does not reproduce its output") == 1
+
+
+def test_a_head_that_we_would_get_wrong_is_refused():
+    model = tiny_model()
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 2))
+    with pytest.raises(UsageError, match="LlamaForCausalLM is not supported"):
+        Policy(model)

@@ -1,0 +1,69 @@
+import pytest
+
+from maxent_lightning import GenerationConfig
+from maxent_lightning.rollout import Prompt
+from maxent_lightning.sampling.endings import Ending, end_token_ids
+from tests.support.tiny import tiny_model, tiny_tokenizer
+
+
+def end_of(tokenizer, text, prefill="", template_stop=(), **settings):
+    """Feed a text token by token. Returns why it ended, the tokens kept as text, and what rewards would see."""
+    ending = Ending(Prompt([1], "", {}, prefill, template_stop), GenerationConfig(**settings), tokenizer, {2})
+    token_ids = tokenizer.encode(text)
+    for length in range(1, len(token_ids) + 1):
+        if reason := ending.reason(token_ids[:length]):
+            return reason, tokenizer.decode(token_ids[:length]), ending.text(token_ids[:length], reason)
+    return None
+
+
+def test_the_end_token_is_kept_for_training_but_not_shown(tokenizer):
+    assert end_of(tokenizer, "15<|im_end|>more") == ("eos", "15<|im_end|>", "15")
+
+
+def test_an_ending_on_the_last_allowed_token_is_no_truncation(tokenizer):
+    assert end_of(tokenizer, "7<|im_end|>", max_completion_length=2)[0] == "eos"
+    assert end_of(tokenizer, "7x", max_completion_length=2, stop=["x"])[0] == "stop"
+    assert end_of(tokenizer, "7x7", max_completion_length=2) == ("length", "7x", "7x")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"stop": ["終わり"]}, ("stop", "7終わり", "7")),
+        ({"stop": ["終わり"], "include_stop": True}, ("stop", "7終わり", "7終わり")),
+        ({"template_stop": ("</answer>",)}, ("stop", "7終わり</answer>", "7終わり</answer>")),
+        ({"template_stop": ("</answer>",), "include_stop": False}, ("stop", "7終わり</answer>", "7終わり")),
+        ({"template_stop": ("</answer>",), "stop": []}, None),
+        ({"stop": ["<|im_start|>"]}, ("stop", "7終わり</answer> <|im_start|>", "7終わり</answer> ")),
+    ],
+)
+def test_stop_strings_across_tokens(tokenizer, settings, expected):
+    assert end_of(tokenizer, "7終わり</answer> <|im_start|>x", **settings) == expected
+
+
+@pytest.mark.parametrize(
+    ("prefill", "text", "kept"),
+    [
+        (
+            "",
+            "So, after a long while, \\boxed{\\frac{1}{2}} and \\boxed{3}",
+            "So, after a long while, \\boxed{\\frac{1}{2}}",
+        ),
+        ("", "\\boxed{15}. More", "\\boxed{15}."),  # the brace shares its token with the full stop
+        ("", "\\boxed{} then \\fbox{7} x", "\\boxed{} then \\fbox{7}"),
+        ("", "\\boxed 82,x", "\\boxed 82,"),
+        ("\\boxed{", "123456789012345} x", "123456789012345}"),
+    ],
+)
+def test_the_first_box_cut(tokenizer, prefill, text, kept):
+    assert end_of(tokenizer, text, prefill, stop_at_first_box=True) == ("box", kept, prefill + kept)
+    assert end_of(tokenizer, text, prefill) is None
+
+
+def test_every_convention_for_the_end_of_a_turn_counts():
+    model, tokenizer = tiny_model(eos_token_id=7), tiny_tokenizer()
+    model.generation_config.eos_token_id = [8, 9]
+    tokenizer.eos_token = "<|endoftext|>"  # as in a base model, whose template closes a turn with another token
+    assert end_token_ids(model, tokenizer) == {0, 2, 7, 8, 9}
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"
+    assert end_token_ids(model, tokenizer) == {0, 7, 8, 9}
