@@ -9,6 +9,11 @@ from typing import Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "callbacks.benchmark_suite": ["BenchmarkSuite"],
+    "callbacks.completions": ["CompletionLog"],
+    "callbacks.evaluation": ["Evaluation"],
+    "callbacks.progress": ["ProgressBar"],
+    "callbacks.wandb_id": ["KeepWandbId"],
     "config.control": [
         "AdaptiveAlphaConfig",
         "BetaControlConfig",

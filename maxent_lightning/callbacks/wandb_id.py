@@ -1,0 +1,64 @@
+"""A resumed run goes on in the same Weights & Biases run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+
+_VERSION = 1
+_FILE = "wandb_id.json"
+
+
+class KeepWandbId(Callback):
+    """Stores the id of the `WandbLogger`'s run in checkpoints, and returns to that run on resuming.
+
+    An id that the logger was given wins. Without a `WandbLogger`, this does nothing.
+    """
+
+    def __init__(self) -> None:
+        self._id: str | None = None
+
+    def prepare_resume(self, trainer: Trainer) -> None:
+        """Call this before `fit(ckpt_path=...)` to open the run last made in `default_root_dir` from the start.
+
+        Lightning starts its loggers before it reads a checkpoint or calls any hook. Without this call, that leaves an
+        empty run behind, which is closed as soon as the checkpoint names the right one.
+        """
+        path = Path(trainer.default_root_dir) / _FILE
+        if (logger := _unnamed_logger(trainer)) and path.is_file():
+            _name(logger, json.loads(path.read_text(encoding="utf-8"))["id"])
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        state, logger = checkpoint.get("callbacks", {}).get(self.state_key), _unnamed_logger(trainer)
+        if state and logger and logger.experiment.id != state["id"]:
+            logger.experiment.finish()
+            logger._experiment = None
+            _name(logger, state["id"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if logger := _logger(trainer):
+            self._id = logger.experiment.id
+            folder = Path(trainer.default_root_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f".{_FILE}").write_text(json.dumps(self.state_dict()) + "\n", encoding="utf-8")
+            (folder / f".{_FILE}").replace(folder / _FILE)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._id is None else {"version": _VERSION, "id": self._id}
+
+
+def _logger(trainer: Trainer) -> WandbLogger | None:
+    """Only the first rank has a real run."""
+    return next((each for each in trainer.loggers if isinstance(each, WandbLogger) and trainer.is_global_zero), None)
+
+
+def _unnamed_logger(trainer: Trainer) -> WandbLogger | None:
+    logger = _logger(trainer)
+    return logger if logger and logger._wandb_init["id"] is None else None
+
+
+def _name(logger: WandbLogger, run_id: str) -> None:
+    logger._wandb_init["id"] = logger._id = run_id
+    vars(logger).pop("_attach_id", None)  # a spawned rank would attach to its parent's run again

@@ -1,0 +1,38 @@
+"""Printing results, and text that a model or a user wrote."""
+
+import re
+from collections.abc import Mapping
+
+import rich
+from lightning.pytorch import Trainer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """With escapes in place of the characters that a terminal would obey."""
+    return _CONTROLS.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
+
+
+def plain(text: str) -> Text:
+    """For rich, which reads markup and emoji codes in a string but not in a `Text`."""
+    return Text(visible(text))
+
+
+def announce(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """One line of results, above the progress bar if there is one."""
+    if metrics and trainer.is_global_zero and (bar := trainer.progress_bar_callback):
+        results = "  ".join(f"{name} {value:.3f}" for name, value in metrics.items())
+        bar.print(visible(f"step {trainer.global_step}  {results}"))
+
+
+def print_comparison(before: Mapping[str, float], after: Mapping[str, float], last_step: int) -> None:
+    table = Table("", box=box.SIMPLE_HEAD)
+    for heading in ("before", f"after {last_step} steps", "change"):
+        table.add_column(heading, justify="right")
+    for name in filter(before.__contains__, after):
+        table.add_row(plain(name), f"{before[name]:.3f}", f"{after[name]:.3f}", f"{after[name] - before[name]:+.3f}")
+    rich.get_console().print(table)

@@ -1,0 +1,69 @@
+"""The entropy and KL of drawn completions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from maxent_lightning.config.optimization import UpdateConfig
+from maxent_lightning.learning.learner import Learner, pairs_of
+from maxent_lightning.learning.passes import Passes
+from maxent_lightning.objectives.surrogates import kl_estimate
+from maxent_lightning.policy.packing import Pair
+from maxent_lightning.policy.scoring import token_mask
+from maxent_lightning.rollout import Group
+from maxent_lightning.sampling.actor import Actor
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """Of one group."""
+
+    mean_logprobs: list[float]
+    """Per token, for each completion."""
+    sums: dict[str, tuple[float, int]]
+    """For each metric, its sum over tokens and their number."""
+
+
+def score_tokens(
+    groups: Sequence[Group], actor: Actor, learner: Learner | None, temperature: float
+) -> list[TokenScores]:
+    """What the sampler reported, and gradient-free passes for the rest. All ranks call this together."""
+    pairs, size = pairs_of(groups), len(groups[0].completions)
+    completions = [completion for group in groups for completion in group.completions]
+    logprobs = [each.logprobs for each in completions if each.logprobs is not None]
+    entropies = [each.entropies for each in completions if each.entropies is not None]
+    if min(len(logprobs), len(entropies)) < len(pairs):
+        passes = _passes(pairs, actor, learner, temperature, tail_tokens=None)
+        logprobs, entropies = (
+            [row[: len(pair.completion)] for row, pair in zip(rows, pairs, strict=True)]
+            for rows in passes.score(actor.policy, range(len(pairs)), "exact").tolist()
+        )
+    by_row = {"policy_entropy": entropies} | _kl(pairs, actor, learner)
+    return [
+        TokenScores(
+            [fmean(row) for row in logprobs[group]],
+            {name: (sum(map(sum, rows[group])), sum(map(len, rows[group]))) for name, rows in by_row.items()},
+        )
+        for group in (slice(start, start + size) for start in range(0, len(pairs), size))
+    ]
+
+
+def _kl(pairs: list[Pair], actor: Actor, learner: Learner | None) -> dict[str, list[list[float]]]:
+    """As training measures it: at its temperature, and on the tokens that it scores."""
+    reference = learner.reference_logprobs(pairs, range(len(pairs))) if learner else None
+    if learner is None or reference is None:
+        return {}
+    tail_tokens = learner.config.objective.tail_tokens
+    passes = _passes(pairs, actor, learner, learner.config.generation.temperature, tail_tokens)
+    kl = kl_estimate(passes.score(actor.policy, range(len(pairs)), None)[0], reference).cpu()
+    mask = token_mask(torch.tensor([len(pair.completion) for pair in pairs]), passes.width, tail_tokens)
+    return {"kl": [row[is_scored].tolist() for row, is_scored in zip(kl, mask, strict=True)]}
+
+
+def _passes(
+    pairs: list[Pair], actor: Actor, learner: Learner | None, temperature: float, tail_tokens: int | None
+) -> Passes:
+    budget = (learner.config.update if learner else UpdateConfig()).micro_batch_tokens
+    return Passes(pairs, max(len(pair.completion) for pair in pairs), temperature, tail_tokens, budget, actor.parallel)
