@@ -41,6 +41,7 @@ _EXPORTS = {
     "policy.model": ["Policy"],
     "policy.scoring": ["Scores", "score"],
     "sampling.builtin": ["BuiltinSampler"],
+    "sampling.vllm": ["VllmColocatedSampler", "VllmServerSampler"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from maxent_lightning.data import PromptDataModule
 from maxent_lightning.errors import RunError, UsageError
 from maxent_lightning.module import MaxEntGRPO
+from maxent_lightning.sampling import vllm  # noqa: F401  (only imported samplers are known by their short names)
 from maxent_lightning.sampling.builtin import BuiltinSampler
 from maxent_lightning.sampling.sampler import Sampler
 

@@ -14,7 +14,7 @@ from maxent_lightning.policy.model import Policy
 from maxent_lightning.rewards import Graded, RewardSet
 from maxent_lightning.rollout import Completion, Group, Prompt
 from maxent_lightning.sampling.builtin import BuiltinSampler
-from maxent_lightning.sampling.sampler import Listener, Request, Sampler, Source
+from maxent_lightning.sampling.sampler import Listener, Report, Request, Sampler, Source
 
 
 @dataclass
@@ -55,6 +55,8 @@ class Actor:
         rewards: RewardSet,
         seed: Sequence[int],
         step: int,
+        *,
+        allow_stale: bool = False,
     ) -> Drawn:
         """Sample and grade a group for each prompt. Every rank passes all prompts, and does a share of the work.
 
@@ -64,29 +66,43 @@ class Actor:
             rewards: How to grade it.
             seed: Names this call, such as (run's seed, rollout). With a completion's place it fixes the draw.
             step: Optimizer steps behind the policy's weights.
+            allow_stale: Let an engine use older weights, or what it sampled ahead. Only training should.
         """
-        source, mine = self._source(step), self._my_requests(prompts, generation, seed)
+        source, mine = self._source(step, allow_stale), self._my_requests(prompts, generation, seed)
         started = sampled = time.perf_counter()
 
-        def my_share() -> Graded:
+        def my_share() -> tuple[Graded, Report]:
             nonlocal sampled
             completions = self.sampler.sample(source, mine, generation, _Relay(rewards, self.watchers))
             sampled = time.perf_counter()
-            return rewards.grade([request.prompt for request in mine], completions, step=step)
+            return rewards.grade([request.prompt for request in mine], completions, step=step), self.sampler.report()
 
-        shares = self.parallel.gather(my_share)
+        shares, reports = zip(*self.parallel.gather(my_share), strict=True)
         drawn = Drawn([shares[i % len(shares)].groups[i // len(shares)] for i in range(len(prompts))])
         for share in shares:
             drawn.counts.update(share.counts)
         drawn.seconds.update({"sample": sampled - started, "reward": time.perf_counter() - sampled})
+        drawn.extend(self._reported(reports))
         return drawn
 
-    def announce(self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int], step: int) -> None:
-        """Tell the sampler what the next call to `draw` will ask for."""
-        self.sampler.sample_ahead(self._source(step), self._my_requests(prompts, generation, seed), generation)
+    def announce(
+        self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int], step: int
+    ) -> Drawn:
+        """Tell the sampler what the next rollout will ask for. Returns no groups, only what that took."""
+        started, mine = time.perf_counter(), self._my_requests(prompts, generation, seed)
+        self.sampler.sample_ahead(self._source(step, allow_stale=True), mine, generation)
+        drawn = self._reported(self.parallel.gather(self.sampler.report))
+        drawn.seconds.update({"sample": time.perf_counter() - started})
+        return drawn
 
-    def _source(self, step: int) -> Source:
-        return Source(self.policy, self.tokenizer, self.parallel, step)
+    def _reported(self, reports: Sequence[Report]) -> Drawn:
+        drawn = Drawn(seconds=reports[self.parallel.rank].seconds)
+        for report in reports:
+            drawn.counts.update(report.counts)
+        return drawn
+
+    def _source(self, step: int, allow_stale: bool) -> Source:
+        return Source(self.policy, self.tokenizer, self.parallel, step, allow_stale)
 
     def _my_requests(
         self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int]

@@ -1,8 +1,11 @@
 """The interface between a run and whatever draws its completions."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from transformers import PreTrainedTokenizerBase
 
@@ -31,6 +34,24 @@ class Source:
     parallel: Parallel
     step: int
     """Optimizer steps behind its weights: their version."""
+    allows_stale: bool = False
+    """Whether older weights will do, as they do for training, which corrects for them, but not for evaluation."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a sampler did on this rank, besides drawing."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """Events, such as faults that were survived, under the names of their metrics."""
+    seconds: Counter[str] = field(default_factory=Counter)
+    """The time of the sampler's own phases."""
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds.update({phase: time.perf_counter() - started})
 
 
 class Listener:
@@ -54,6 +75,10 @@ class Sampler(ABC):
 
     def sample_ahead(self, source: Source, requests: Sequence[Request], generation: GenerationConfig) -> None:  # noqa: B027
         """These requests will probably come next. An engine that can work while the model trains may start on them."""
+
+    def report(self) -> Report:
+        """What has happened since this was last called."""
+        return Report()
 
     def close(self) -> None:  # noqa: B027
         """Let go of what `setup` took. It may be called again."""

@@ -1,0 +1,125 @@
+"""HTTP calls to a vLLM server, each with a deadline."""
+
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import urllib3
+from urllib3.exceptions import HTTPError, LocationParseError, MaxRetryError, ReadTimeoutError
+
+from maxent_lightning.errors import ResumableError, UsageError, require
+from maxent_lightning.sampling.vllm.order import Ask, Output
+
+_PASSING_TROUBLE = (408, 429, 500, 502, 503, 504)
+
+
+class ServerDown(ResumableError):
+    """The server gave no answer, or only errors of its own, for all the tries that were allowed."""
+
+
+class NoSuchRoute(ResumableError):
+    """The server answered 404."""
+
+
+def base_url(url: str) -> str:
+    """The server's root, also from a bare host or from the address of a `/generate` or `/v1` route."""
+    url = url.strip()
+    require("@" not in url, "sampler.url is saved with the run, so it takes no password. Set VLLM_API_KEY instead.")
+    problem = f"sampler.url must be like http://localhost:8000, not {url!r}."
+    try:
+        parts = urllib3.util.parse_url(url if "://" in url else f"http://{url}")
+    except LocationParseError as error:
+        raise UsageError(problem) from error
+    require(parts.scheme in ("http", "https") and parts.host and not (parts.query or parts.fragment), problem)
+    path = (parts.path or "").rstrip("/").removesuffix("/generate").removesuffix("/completions").removesuffix("/v1")
+    return parts._replace(path=path).url
+
+
+@dataclass(frozen=True)
+class Client:
+    """`dataclasses.replace` gives one with another patience, or with counts of its own for another thread."""
+
+    url: str
+    timeout: float
+    max_retries: int
+    retry_sleep: float
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def get(self, route: str) -> Any:
+        return self._call("GET", route, None)
+
+    def post(self, route: str, **body: Any) -> Any:
+        return self._call("POST", route, body)
+
+    def complete(self, model: str, ask: Ask) -> list[Output]:
+        reply = self.post("/v1/completions", model=model, prompt=ask.prompt_ids, return_token_ids=True, **ask.settings)
+        problem = f"The reply of the vLLM server at {self.url} does not fit the request"
+        try:
+            choices = sorted(reply["choices"], key=lambda choice: choice["index"])
+            outputs = [_output(choice) for choice in choices]
+            is_ours = all(choice["prompt_token_ids"] == ask.prompt_ids for choice in choices if choice["token_ids"])
+        except (KeyError, TypeError) as error:
+            raise ResumableError(f"{problem}: {error!r}.") from error
+        is_aligned = all(len(each.logprobs) == len(each.token_ids) for each in outputs if each.logprobs)
+        if not (is_ours and is_aligned and len(outputs) <= ask.settings["n"]):
+            raise ResumableError(f"{problem}: it has another prompt, or other numbers of completions or tokens.")
+        return outputs
+
+    def _call(self, method: str, route: str, body: dict[str, Any] | None) -> Any:
+        call = f"The vLLM server at {self.url}, asked for {route},"
+        retry = _CountedRetry(
+            self.max_retries, allowed_methods=None, status_forcelist=_PASSING_TROUBLE, backoff_factor=self.retry_sleep
+        )
+        retry.counts, retry.raise_on_status, retry.respect_retry_after_header = self.counts, False, False
+        options: dict[str, Any] = {"json": body, "headers": _headers(), "timeout": self.timeout, "retries": retry}
+        try:
+            with urllib3.PoolManager() as pool:  # a kept connection could be closed under a call that must not repeat
+                response = pool.request(method, self.url + route, redirect=False, **options)
+        except HTTPError as error:
+            reason = error.reason if isinstance(error, MaxRetryError) else error
+            if isinstance(reason, ReadTimeoutError):
+                raise ServerDown(f"{call} did not answer within {self.timeout:g} s.") from error
+            raise ServerDown(f"{call} cannot be reached ({type(reason).__name__}).") from error
+
+        if response.status in (401, 403):
+            raise ResumableError(f"{call} refused. Set the environment variable VLLM_API_KEY to the server's key.")
+        if response.status != 200:
+            kind = ServerDown if response.status in _PASSING_TROUBLE else ResumableError
+            said = response.data[:300].decode(errors="replace")
+            raise (NoSuchRoute if response.status == 404 else kind)(f"{call} answered {response.status}: {said!r}.")
+        try:
+            return response.json() if response.data else None
+        except ValueError as error:
+            raise ResumableError(f"{call} did not answer in JSON. Is that the address of `vllm serve`?") from error
+
+
+def _output(choice: dict[str, Any]) -> Output:
+    logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
+    return Output(choice["token_ids"] or [], logprobs or None, choice["finish_reason"])
+
+
+def _headers() -> dict[str, str]:
+    """The key is read for each call, so that nothing that is saved or printed holds it."""
+    key = os.environ.get("VLLM_API_KEY", "").strip()
+    require(key.isascii() and key.isprintable(), "VLLM_API_KEY must be one line of ASCII.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+class _CountedRetry(urllib3.Retry):
+    counts: Counter[str]
+
+    def increment(self, *args: Any, **kwargs: Any) -> Self:
+        self.counts["sampler/timeouts"] += isinstance(kwargs.get("error"), ReadTimeoutError)
+        following = super().increment(*args, **kwargs)  # raises if there is none
+        self.counts["sampler/retries"] += 1
+        following.counts = self.counts
+        return following
+
+
+def _is_not_our_retry(record: logging.LogRecord) -> bool:
+    return not any(isinstance(argument, _CountedRetry) for argument in record.args or ())
+
+
+logging.getLogger("urllib3.connectionpool").addFilter(_is_not_our_retry)  # it would warn for each of hundreds of calls

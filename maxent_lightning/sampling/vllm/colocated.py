@@ -1,0 +1,134 @@
+"""The sampler that runs a vLLM engine inside each rank."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from maxent_lightning.config.checks import above, at_least, between
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.errors import RunError, require
+from maxent_lightning.parallel import Parallel
+from maxent_lightning.policy.loading import context_length
+from maxent_lightning.rollout import Completion
+from maxent_lightning.sampling.sampler import Listener, Report, Request, Source
+from maxent_lightning.sampling.vllm.base import VllmSampler, require_vllm
+from maxent_lightning.sampling.vllm.engine import Engine, engine_for
+from maxent_lightning.sampling.vllm.order import Order, require_context
+from maxent_lightning.sampling.vllm.probe import check_sync, probe
+from maxent_lightning.sampling.vllm.weights import hand_over
+
+_LONGER_CONTEXT = "Set sampler.max_model_len to"
+_USUAL_CONTEXT = 4096  # that of the benchmark suite
+_MOST_ROUNDS = 8
+_FIXED_OPTIONS = {
+    "distributed_executor_backend": "external_launcher",
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+    "load_format": "dummy",  # the first sync brings the weights
+    "logprobs_mode": "processed_logprobs",
+    "generation_config": "vllm",
+}
+_SET_ELSEWHERE = ("model", "revision", "trust_remote_code", "gpu_memory_utilization", "max_model_len")
+
+
+class VllmColocatedSampler(VllmSampler):
+    """Samples with a vLLM engine on each rank's own device, whose weights are synced in memory.
+
+    Args:
+        gpu_memory_utilization: Share of each GPU's memory for the engine's weights and cache.
+        max_model_len: The engine's context in tokens; null means 4096 if the model allows it, or more if the run's
+            prompts and completions need it.
+        sleep: On a GPU, give the engine's memory back while the model trains.
+        sync_interval: Steps between syncs. Evaluation always gets the current weights.
+        sync_tolerance: Largest mean gap between the engine's log-probabilities and the trainer's right after a sync;
+            null means 0.001 for float32 on a CPU, and otherwise 0.2.
+        mismatch_cap: Bound on the weight that corrects a token for the gap between the two probabilities.
+        engine_options: Further arguments of `vllm.LLM`, such as dtype, enforce_eager or max_num_seqs.
+    """
+
+    def __init__(
+        self,
+        gpu_memory_utilization: float = 0.3,
+        max_model_len: int | None = None,
+        sleep: bool = True,
+        sync_interval: int = 1,
+        sync_tolerance: float | None = None,
+        mismatch_cap: float = 2.0,
+        engine_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(sync_interval, sync_tolerance, mismatch_cap)
+        above(0, "sampler", gpu_memory_utilization=gpu_memory_utilization)
+        between(0, 1, "sampler", gpu_memory_utilization=gpu_memory_utilization)
+        at_least(1, "sampler", max_model_len=max_model_len)
+        for name in engine_options or ():
+            is_ours = name in (*_FIXED_OPTIONS, *_SET_ELSEWHERE, "enable_sleep_mode")
+            require(not is_ours, f"sampler.engine_options cannot set {name}, which follows from the run's settings.")
+        self.gpu_memory_utilization, self.max_model_len, self.sleep = gpu_memory_utilization, max_model_len, sleep
+        self.engine_options = dict(engine_options or {})
+        self._engine: Engine | None = None
+        self._synced_step: int | None = None
+
+    def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:
+        super().setup(config, longest_prompt, parallel)
+        require_vllm("VllmColocatedSampler")
+        policy, needed = config.policy, longest_prompt + config.generation.max_completion_length
+        context = self.max_model_len or max(needed, min(_USUAL_CONTEXT, context_length(policy) or _USUAL_CONTEXT))
+        require_context(context, longest_prompt, config.generation, _LONGER_CONTEXT)
+        options = {
+            "model": policy.name_or_path,
+            "revision": policy.revision,
+            "trust_remote_code": policy.trust_remote_code,
+            "gpu_memory_utilization": self.gpu_memory_utilization,
+            "max_model_len": context,
+            "enable_sleep_mode": self.sleep,
+        }
+        self._engine, self._synced_step = engine_for(self.engine_options | options | _FIXED_OPTIONS), None
+        self._rest(self._engine)
+
+    def sample(
+        self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
+    ) -> list[list[Completion]]:
+        engine, order = self._engine, Order(source, requests, generation, listener)
+        assert engine is not None, "Call `setup` first."
+        self._report = report = Report(Counter({"sampler/syncs": 0, "sampler/stale": 0, "sampler/top_ups": 0}))
+        try:
+            with report.timing("sync"):
+                self._refresh(engine, source)
+            report.counts["sampler/stale"] += order.missing if self._synced_step != source.step else 0
+            self._fill(engine, order)
+        finally:
+            self._rest(engine)
+        return order.groups
+
+    def close(self) -> None:
+        self._engine = None
+
+    def _refresh(self, engine: Engine, source: Source) -> None:
+        if self._synced_step is not None and self._oldest_usable_step(source) <= self._synced_step <= source.step:
+            return
+        self._synced_step, outputs = None, []
+        hand_over(source, engine.dtype, engine.load)
+        source.parallel.gather(lambda: outputs.extend(engine.generate([probe(source)])[0]))
+        check_sync(source, outputs, engine.dtype, self.sync_tolerance)
+        self._synced_step = source.step
+        self._report.counts["sampler/syncs"] += source.parallel.rank == 0
+
+    def _fill(self, engine: Engine, order: Order) -> None:
+        order.require_context(engine.context, _LONGER_CONTEXT)
+        while asks := order.asks():
+            if order.rounds == _MOST_ROUNDS:
+                raise RunError(f"vLLM left {order.missing} completions unfinished in {_MOST_ROUNDS} tries.")
+            self._report.counts["sampler/top_ups"] += len(asks) if order.rounds else 0
+            for place, outputs in zip(asks, engine.generate(list(asks.values())), strict=True):
+                order.accept(place, outputs)
+            order.rounds += 1
+
+    def _rest(self, engine: Engine) -> None:
+        if not self.sleep or engine.is_on_cpu:
+            return
+        keep_weights = self.sync_interval > 1  # otherwise the next step replaces them anyway
+        engine.sleep(keep_weights)
+        if not keep_weights:
+            self._synced_step = None

@@ -1,0 +1,105 @@
+"""A vLLM engine inside this process, kept from changing the state that training relies on."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from maxent_lightning.errors import UsageError
+from maxent_lightning.sampling.vllm.order import Ask, Output
+from maxent_lightning.sampling.vllm.weights import Weights
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # or it opens a socket towards the internet to learn its address
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # the trainer shares these threads
+    "VLLM_LOGGING_LEVEL": "WARNING",
+}
+_STARTED: list[tuple[dict[str, Any], "Engine"]] = []
+
+
+def engine_for(options: dict[str, Any]) -> "Engine":
+    """vLLM cannot give all of an engine's memory back, so a later run in this process takes over the same one."""
+    for known, engine in _STARTED:
+        if known == options:
+            return engine
+    _STARTED.append((options, Engine(options)))
+    return _STARTED[-1][1]
+
+
+class Engine:
+    """One `vllm.LLM` on this rank's device. It has no weights until they are loaded."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        os.environ.update(_ENVIRONMENT | dict(os.environ) | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+        with patch.dict(os.environ), _apart():  # what vLLM adds would mislead a later Trainer about its launcher
+            import vllm
+            from vllm.platforms import current_platform
+
+            self.is_on_cpu: bool = current_platform.is_cpu()
+            if not dist.is_initialized():  # one in memory, where vLLM would listen on a port
+                dist.init_process_group(current_platform.dist_backend, store=dist.HashStore(), rank=0, world_size=1)
+            device = 0 if self.is_on_cpu else torch.accelerator.current_device_index()
+            os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()), LOCAL_RANK=str(device))
+            try:
+                self._llm = vllm.LLM(**self._platform_options(options))
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"sampler: vLLM cannot start. {' '.join(str(error).split())[:600]}") from error
+        self._sampling_params = vllm.SamplingParams
+        self.dtype: torch.dtype = self._llm.model_config.dtype
+        self.context: int = self._llm.model_config.max_model_len
+        self._asleep: set[str] = set()
+
+    def _platform_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        if not self.is_on_cpu:
+            return options
+        # Without a size for its cache, vLLM takes most of the machine's memory.
+        defaults = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 10**9}
+        return defaults | options | {"enable_sleep_mode": False}
+
+    def load(self, weights: Weights) -> None:
+        self._wake("weights")
+        with _apart():
+            self._llm.collective_rpc("reset_weights")
+            self._llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+            self._llm.reset_prefix_cache()
+
+    def generate(self, asks: Sequence[Ask]) -> list[list[Output]]:
+        self._wake("weights")
+        self._wake("kv_cache")
+        prompts = [{"prompt_token_ids": ask.prompt_ids} for ask in asks]
+        settings = [self._sampling_params(**ask.settings, detokenize=bool(ask.settings.get("stop"))) for ask in asks]
+        with _apart():
+            results = self._llm.generate(prompts, settings, use_tqdm=False) if asks else []
+        return [[_output(each) for each in result.outputs] for result in results]
+
+    def sleep(self, keep_weights: bool) -> None:
+        """Give the device's memory back. Weights that are kept wait in the host's."""
+        if not self._asleep:
+            self._llm.sleep(level=1 if keep_weights else 2)
+            self._asleep = {"weights", "kv_cache"}
+
+    def _wake(self, part: str) -> None:
+        """The cache wakes last, which leaves its memory to the gathering of sharded weights."""
+        if part in self._asleep:
+            torch.cuda.empty_cache()  # vLLM cannot use what torch holds in reserve
+            self._llm.wake_up([part])
+            self._asleep.remove(part)
+
+
+def _output(completion: Any) -> Output:
+    token_ids, candidates = list(completion.token_ids), completion.logprobs
+    logprobs = candidates and [each[token].logprob for token, each in zip(token_ids, candidates, strict=True)]
+    return Output(token_ids, logprobs, completion.finish_reason)
+
+
+@contextmanager
+def _apart() -> Iterator[None]:
+    """vLLM reseeds and advances the global generators, and must not run under the training step's autocast."""
+    with isolate_rng(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield

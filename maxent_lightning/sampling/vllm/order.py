@@ -1,0 +1,145 @@
+"""From our requests to vLLM's, and from its outputs to completions that end where ours do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.errors import require
+from maxent_lightning.policy.model import Policy
+from maxent_lightning.rollout import Completion, FinishReason, Prompt
+from maxent_lightning.sampling.endings import Ending, end_token_ids
+from maxent_lightning.sampling.sampler import Listener, Request, Source
+
+_MOST_STOP_STRINGS = 4  # vLLM's limits for one request
+_MOST_BIASED_TOKENS = 1024
+_SEED_LIMIT = 2**62  # vLLM gives sample i the seed plus i, which must still fit 63 bits
+
+
+@dataclass(frozen=True)
+class Ask:
+    """One request to vLLM. Its HTTP API and its `SamplingParams` have the same names for these settings."""
+
+    prompt_ids: list[int]
+    settings: dict[str, Any]
+
+
+class Output(NamedTuple):
+    """One completion, as vLLM reports it."""
+
+    token_ids: list[int]
+    logprobs: list[float] | None
+    finish_reason: str | None
+
+
+def plain_settings(policy: Policy) -> dict[str, Any]:
+    """Draw from the softmax over the tokenizer's tokens, whatever the model's generation_config.json says."""
+    padding = range(policy.vocab_size, policy.model.get_output_embeddings().out_features)
+    return {
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "top_k": 0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        "logit_bias": dict.fromkeys(padding[:_MOST_BIASED_TOKENS], -100.0) or None,
+        "ignore_eos": True,
+        "logprobs": 0,
+    }
+
+
+class Order:
+    """The groups of one call to a sampler, while an engine fills them in one round of requests or more."""
+
+    def __init__(
+        self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
+    ) -> None:
+        self.generation, self.rounds = generation, 0
+        self.groups: list[list[Completion]] = [[] for _ in requests]
+        self._source, self._requests, self._listener = source, requests, listener
+        self._end_ids = end_token_ids(source.policy.model, source.tokenizer)
+        self._size = self.missing = sum(len(request.seeds) for request in requests)
+
+    def require_context(self, context: int, remedy: str) -> None:
+        longest = max((len(request.prompt.token_ids) for request in self._requests), default=0)
+        require_context(context, longest, self.generation, remedy)
+
+    def remainder(self) -> dict[int, Request]:
+        """What each unfinished group still lacks, by its place."""
+        return {
+            place: Request(request.prompt, request.seeds[len(group) :])
+            for place, (request, group) in enumerate(zip(self._requests, self.groups, strict=True))
+            if len(group) < len(request.seeds)
+        }
+
+    def asks(self) -> dict[int, Ask]:
+        """The next round's request for each unfinished group, by its place."""
+        plain = plain_settings(self._source.policy)
+        return {
+            place: Ask(rest.prompt.token_ids, plain | self._settings(place, rest))
+            for place, rest in self.remainder().items()
+        }
+
+    def accept(self, place: int, outputs: Sequence[Output]) -> list[Completion]:
+        """Add to a group those outputs that are whole, and return them."""
+        prompt = self._requests[place].prompt
+        completions = [completion for output in outputs if (completion := self._completion(prompt, output))]
+        self.add(place, completions)
+        return completions
+
+    def add(self, place: int, completions: Sequence[Completion]) -> None:
+        self.groups[place] += completions
+        self.missing -= len(completions)
+        for completion in completions:
+            self._listener.finished(self._requests[place].prompt, completion)
+        self._listener.progressed(1 - self.missing / self._size)
+
+    def _settings(self, place: int, rest: Request) -> dict[str, Any]:
+        generation, seeds = self.generation, self._requests[place].seeds
+        is_greedy = generation.top_k == 1 and len(rest.seeds) == 1  # vLLM refuses several samples at temperature 0
+        return {
+            "n": len(rest.seeds),
+            "seed": (seeds[0] + self.rounds * len(seeds)) % _SEED_LIMIT,
+            "max_tokens": generation.max_completion_length,
+            "temperature": 0.0 if is_greedy else generation.temperature,
+            "top_p": generation.top_p,
+            "top_k": generation.top_k or 0,
+            "frequency_penalty": generation.frequency_penalty,
+            "presence_penalty": generation.presence_penalty,
+            "logprobs": None if generation.is_filtered else 0,
+            "stop_token_ids": sorted(self._end_ids),
+            "stop": list(self._ending(rest.prompt).stops[:_MOST_STOP_STRINGS]),
+            "skip_special_tokens": False,  # stop strings may hold them
+            "spaces_between_special_tokens": False,
+        }
+
+    def _completion(self, prompt: Prompt, output: Output) -> Completion | None:
+        """Cut at our own ending, since vLLM knows neither boxes nor all stop strings. None if it cannot be used."""
+        ending, token_ids = self._ending(prompt), []
+        reason: FinishReason | None = None
+        for token in output.token_ids:
+            if token >= self._source.policy.vocab_size:  # more padding than a request can rule out
+                return None
+            token_ids.append(token)
+            if reason := ending.reason(token_ids):
+                break
+        if reason is None:
+            if output.finish_reason != "stop" or not token_ids:  # aborted, or cut short
+                return None
+            reason = "stop"  # vLLM decodes in the prompt's context, and can see a leading space that we do not
+        logprobs = output.logprobs and output.logprobs[: len(token_ids)]
+        return Completion(token_ids, ending.text(token_ids, reason), reason, logprobs)
+
+    def _ending(self, prompt: Prompt) -> Ending:
+        return Ending(prompt, self.generation, self._source.tokenizer, self._end_ids)
+
+
+def require_context(context: int, longest_prompt: int, generation: GenerationConfig, remedy: str) -> None:
+    """vLLM would shorten the completions without a word."""
+    needed = longest_prompt + generation.max_completion_length
+    require(
+        needed <= context,
+        f"A prompt of {longest_prompt} tokens and a completion of {generation.max_completion_length} exceed vLLM's "
+        f"context of {context}. {remedy} {needed} or more.",
+    )

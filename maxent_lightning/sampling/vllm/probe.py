@@ -1,0 +1,59 @@
+"""Checking that a sync took effect, by letting the trainer score a few tokens that the engine drew.
+
+One step at a learning rate of 1e-6 can move log-probabilities by less than two engines differ through rounding, so no
+tolerance tells the last step's weights from this step's. Each sync therefore zeroes the engine's weights first. What
+then fails to arrive is not slightly old but absent, and shows as a gap far above rounding.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from maxent_lightning.errors import ResumableError
+from maxent_lightning.policy.head import compute_dtype
+from maxent_lightning.policy.scoring import score
+from maxent_lightning.sampling.sampler import Source
+from maxent_lightning.sampling.vllm.order import Ask, Output, plain_settings
+
+log = logging.getLogger(__name__)
+
+_TEXT = "The sum of the first ten prime numbers is"
+_PROMPT_TOKENS, _COMPLETIONS, _COMPLETION_TOKENS = 8, 8, 8
+_FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.2
+
+
+def probe(source: Source) -> Ask:
+    prompt_ids = source.tokenizer.encode(_TEXT)[:_PROMPT_TOKENS]
+    size = {"n": _COMPLETIONS, "max_tokens": _COMPLETION_TOKENS, "seed": source.step * _COMPLETIONS}
+    return Ask(prompt_ids, plain_settings(source.policy) | size)
+
+
+def check_sync(source: Source, outputs: Sequence[Output], dtype: torch.dtype, tolerance: float | None) -> None:
+    """Stop the run unless the engine's answer to the probe is the policy's. All ranks call this together."""
+    tolerance = tolerance or _default_tolerance(source, dtype)
+    gaps = source.parallel.gather(lambda: _gap(source, outputs))
+    log.debug("After the sync of step %d, vLLM is %.2g nats per token from the trainer.", source.step, max(gaps))
+    for gap in gaps:
+        if not gap <= tolerance:
+            raise ResumableError(
+                f"The weight sync of step {source.step} did not take effect: vLLM's log-probabilities are {gap:.3g} "
+                f"from the trainer's on average, and sampler.sync_tolerance is {tolerance:g}. Look in vLLM's log for "
+                "weights that were not loaded, and check that it runs the same model."
+            )
+
+
+@torch.no_grad()
+def _gap(source: Source, outputs: Sequence[Output]) -> float:
+    last_token = source.policy.vocab_size - 1  # an engine without weights may draw padding, which has no score
+    completions = [[min(token, last_token) for token in output.token_ids] for output in outputs]
+    ours = score(source.policy, [probe(source).prompt_ids] * len(outputs), completions)
+    theirs = torch.tensor([logprob for output in outputs for logprob in output.logprobs or ()])
+    return float((ours.logprobs[ours.mask].cpu() - theirs).abs().mean())
+
+
+def _default_tolerance(source: Source, dtype: torch.dtype) -> float:
+    """On a GPU even float32 kernels may round to fewer bits."""
+    head = source.policy.model.get_output_embeddings().weight
+    is_exact = dtype == compute_dtype(head) == torch.float32 and head.device.type == "cpu"
+    return _FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE

@@ -1,0 +1,139 @@
+"""Keeping a server's weights those of the run, although it may stop and start again at any moment."""
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from maxent_lightning.errors import ResumableError, UsageError
+from maxent_lightning.parallel import Parallel
+from maxent_lightning.sampling.sampler import Source
+from maxent_lightning.sampling.vllm.client import Client, ServerDown
+from maxent_lightning.sampling.vllm.order import Ask, Output
+from maxent_lightning.sampling.vllm.probe import check_sync, probe
+from maxent_lightning.sampling.vllm.served import Served
+from maxent_lightning.sampling.vllm.transfer import Transfer
+from maxent_lightning.sampling.vllm.weights import Weights, hand_over
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+_STATUS_TIMEOUT = 60.0
+NO_LOGPROBS = "The vLLM server returned no log-probabilities."
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What came of one request: outputs from the run's weights, or none and the reason."""
+
+    outputs: list[Output]
+    counts: Counter[str]
+    problem: str | None = None
+
+
+class Remote:
+    """A server, as all ranks see it. Each sync leaves a stamp on it, and a server without that stamp is not used."""
+
+    def __init__(
+        self,
+        client: Client,
+        inspect: Callable[[], Served],
+        transfer: Transfer | None,
+        parallel: Parallel,
+        tolerance: float | None,
+        may_lack_logprobs: bool,
+    ) -> None:
+        self._client, self._inspect, self._transfer, self._parallel = client, inspect, transfer, parallel
+        self._tolerance, self._may_lack_logprobs = tolerance, may_lack_logprobs
+        self.served = on_first_rank(parallel, inspect)
+        self.step = -1
+        """Of the weights that were last synced."""
+        self.outage: str | None = None
+        """Why the last `refresh` found the server down, if it did."""
+        self._stamp: str | None = None
+
+    def refresh(self, source: Source, oldest_step: int, counts: Counter[str]) -> bool:
+        """Sync unless the server has weights of this step or later. False if it is down. All ranks call this."""
+        client = replace(self._client, counts=counts)
+        try:
+            asking = replace(client, max_retries=0) if self.outage else client  # wait for it once, not at every step
+            has_ours = on_first_rank(self._parallel, lambda: _read_stamp(asking)) == self._stamp
+            if not has_ours:
+                self._meet_again(counts)
+            if not (has_ours and oldest_step <= self.step <= source.step):
+                self._sync(source, client)
+            self.outage = None
+        except ServerDown as error:
+            self.outage = str(error)
+        return self.outage is None
+
+    def fetch(self, ask: Ask) -> Reply:
+        """Safe in any thread, as long as no sync runs."""
+        client = replace(self._client, counts=Counter())
+        try:
+            outputs = client.complete(self.served.name, ask)
+            if _read_stamp(client) == self._stamp:  # a retry may have been answered by a new server
+                return Reply(outputs, client.counts)
+            return Reply([], client.counts, f"The vLLM server at {client.url} lost the run's weights.")
+        except ServerDown as error:
+            return Reply([], client.counts, str(error))
+
+    def close(self) -> None:
+        if self._transfer:
+            self._transfer.close(_brief(self._client))
+
+    def _meet_again(self, counts: Counter[str]) -> None:
+        if self._stamp is not None and self._parallel.rank == 0:
+            counts["sampler/restarts"] += 1
+            log.warning("The vLLM server was restarted, or another run uses it. Sending the weights again.")
+        self._stamp = None
+        on_first_rank(self._parallel, self.close)
+        try:
+            self.served = on_first_rank(self._parallel, self._inspect)
+        except UsageError as error:
+            raise ResumableError(str(error)) from error
+
+    def _sync(self, source: Source, client: Client) -> None:
+        self.step = -1
+        stamp = self._stamp = on_first_rank(self._parallel, lambda: f"step-{source.step}-{uuid.uuid4().hex}")
+        hand_over(source, self.served.dtype, lambda weights: self._load(client, source, weights, stamp))
+        outputs = on_first_rank(self._parallel, lambda: client.complete(self.served.name, probe(source)))
+        is_ours = on_first_rank(self._parallel, lambda: _read_stamp(client)) == stamp
+        if not (is_ours and (outputs := [output for output in outputs if output.token_ids])):
+            raise ServerDown(f"The vLLM server at {client.url} was restarted or paused during a sync.")
+        if all(output.logprobs for output in outputs):
+            check_sync(source, outputs, self.served.dtype, self._tolerance)
+        elif not self._may_lack_logprobs:
+            raise ResumableError(f"{NO_LOGPROBS} To go on with unchecked syncs, set sampler.logprob_fallback.")
+        self.step = source.step
+        client.counts["sampler/syncs"] += self._parallel.rank == 0
+
+    def _load(self, client: Client, source: Source, weights: Weights, stamp: str) -> None:
+        if self._transfer is None:
+            return
+        client.post("/pause?mode=abort")  # what still runs was given up on; this also empties the prefix cache
+        client.post("/update_weight_version", new_version=stamp)  # first, so that a restart from here on shows
+        client.post("/collective_rpc", method="reset_weights")
+        try:
+            self._transfer.send(replace(client, max_retries=0), source.policy, weights)
+        except ServerDown as error:
+            if _read_stamp(client) != stamp:
+                raise
+            # It stays paused, because generating after a failed load would crash it.
+            raise ResumableError(f"{error} {self._transfer.advice} Restart it before the next run.") from error
+        client.post("/resume")
+
+
+def on_first_rank(parallel: Parallel, compute: Callable[[], Result]) -> Result:
+    """What `compute` returns or raises on rank 0, on every rank."""
+    return parallel.gather(lambda: [compute()] if parallel.rank == 0 else [])[0][0]
+
+
+def _read_stamp(client: Client) -> str:
+    return _brief(client).get("/weight_info")["weight_version"]
+
+
+def _brief(client: Client) -> Client:
+    return replace(client, timeout=min(client.timeout, _STATUS_TIMEOUT))

@@ -1,0 +1,236 @@
+"""The sampler that draws from a stock `vllm serve`."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+from urllib.parse import urlsplit
+
+import torch
+
+from maxent_lightning.config.checks import above, at_least
+from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.errors import ResumableError, UsageError, require
+from maxent_lightning.parallel import Parallel
+from maxent_lightning.rollout import Completion
+from maxent_lightning.sampling.builtin import BuiltinSampler
+from maxent_lightning.sampling.sampler import Listener, Report, Request, Source
+from maxent_lightning.sampling.vllm.base import VllmSampler, require_vllm
+from maxent_lightning.sampling.vllm.client import Client, base_url
+from maxent_lightning.sampling.vllm.flight import Flight
+from maxent_lightning.sampling.vllm.order import Order, require_context
+from maxent_lightning.sampling.vllm.remote import NO_LOGPROBS, Remote, on_first_rank
+from maxent_lightning.sampling.vllm.served import inspect_server
+from maxent_lightning.sampling.vllm.transfer import FolderTransfer, Transfer
+
+log = logging.getLogger(__name__)
+
+_LONGER_CONTEXT = "Start the server with --max-model-len"
+_COUNTS = ("syncs", "stale", "retries", "timeouts", "top_ups", "backfilled", "restarts", "missing_logprobs")
+
+
+class VllmServerSampler(VllmSampler):
+    """Samples from a stock `vllm serve`, and keeps its weights in step. A key is read from VLLM_API_KEY.
+
+    Args:
+        url: The server's address. A trailing /generate or /v1 is ignored.
+        weight_transfer: folder: through files that the server can read. nccl: from GPU to GPU, which needs vLLM
+            installed here too.
+        sync_dir: For folder, a place that rank 0 and the server see under the same path; null means the temporary
+            folder, which suits a server on this machine.
+        nccl_host: For nccl, the address at which the server reaches rank 0; null means 127.0.0.1.
+        sync_interval: Steps between syncs. Evaluation always gets the current weights.
+        sync_tolerance: Largest mean gap between the server's log-probabilities and the trainer's right after a sync;
+            null means 0.001 for float32 on a CPU, and otherwise 0.2.
+        sample_ahead: Sample the next rollout while this one trains, from weights that are one rollout old.
+        mismatch_cap: Bound on the weight that corrects a token for the gap between the two probabilities.
+        request_timeout: Seconds to wait for one request, its time in the server's queue included.
+        max_retries: Times to repeat a request that timed out or failed.
+        retry_sleep: Seconds before a top-up. The wait between retries also grows from this.
+        max_top_ups: Further requests for the completions that a group still lacks; null means the group's size.
+        backfill: Draw what is missing even then with the built-in sampler; false stops the run, with a checkpoint.
+        logprob_fallback: If the server returns no log-probabilities, go on with the trainer's own, without the
+            correction and without checking syncs; false stops the run.
+        logprob_fail_after: With that fallback, stop at this many such rollouts in a row; null means never.
+    """
+
+    def __init__(
+        self,
+        url: str = "http://localhost:8000",
+        weight_transfer: Literal["folder", "nccl"] = "folder",
+        sync_dir: str | None = None,
+        nccl_host: str | None = None,
+        sync_interval: int = 1,
+        sync_tolerance: float | None = None,
+        sample_ahead: bool = False,
+        mismatch_cap: float = 2.0,
+        request_timeout: float = 600.0,
+        max_retries: int = 4,
+        retry_sleep: float = 0.5,
+        max_top_ups: int | None = None,
+        backfill: bool = True,
+        logprob_fallback: bool = False,
+        logprob_fail_after: int | None = None,
+    ) -> None:
+        super().__init__(sync_interval, sync_tolerance, mismatch_cap)
+        above(0, "sampler", request_timeout=request_timeout, logprob_fail_after=logprob_fail_after)
+        at_least(0, "sampler", max_retries=max_retries, retry_sleep=retry_sleep, max_top_ups=max_top_ups)
+        require(weight_transfer in ("folder", "nccl"), "sampler.weight_transfer must be folder or nccl.")
+        require(sync_dir is None or weight_transfer == "folder", "sampler.sync_dir has no effect with nccl.")
+        require(nccl_host is None or weight_transfer == "nccl", "sampler.nccl_host needs sampler.weight_transfer nccl.")
+        require(logprob_fallback or not logprob_fail_after, "sampler.logprob_fail_after needs logprob_fallback.")
+        require(not sample_ahead or sync_interval == 1, "sampler.sample_ahead needs sampler.sync_interval 1.")
+        self._client = Client(base_url(url), request_timeout, max_retries, retry_sleep)
+        self.weight_transfer, self.sync_dir, self.nccl_host = weight_transfer, sync_dir, nccl_host
+        self.samples_ahead, self.max_top_ups, self.backfill = sample_ahead, max_top_ups, backfill
+        self.logprob_fallback, self.logprob_fail_after = logprob_fallback, logprob_fail_after
+        self._remote: Remote | None = None
+        self._ahead: Flight | None = None
+        self._steps_without_logprobs: set[int] = set()
+        self._problem: str | None = None
+
+    def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:
+        super().setup(config, longest_prompt, parallel)
+        require(
+            not (self.samples_ahead and config.generation.is_filtered),
+            "sampler.sample_ahead cannot correct for old weights with top-p, top-k or penalties in model.generation.",
+        )
+        self.close()
+        transfers: list[Transfer] = []
+        on_first_rank(parallel, lambda: transfers.append(self._make_transfer()))
+        inspect = partial(inspect_server, self._client, config.policy, self.weight_transfer == "nccl")
+        try:
+            self._remote = Remote(
+                self._client, inspect, next(iter(transfers), None), parallel, self.sync_tolerance, self.logprob_fallback
+            )
+        except ResumableError as error:  # there is no run yet to save
+            raise UsageError(f"sampler.url: {error}") from error
+        require_context(self._remote.served.context, longest_prompt, config.generation, _LONGER_CONTEXT)
+
+    def sample(
+        self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
+    ) -> list[list[Completion]]:
+        remote, order = self._connected(), Order(source, requests, generation, listener)
+        self._start_report()
+        most_rounds = 1 + (generation.num_generations if self.max_top_ups is None else self.max_top_ups)
+
+        shares = source.parallel.gather(lambda: self._use_ahead(source, order))
+        rounds, missing = max(used for used, _ in shares), sum(left for _, left in shares)
+        while missing and rounds < most_rounds:
+            time.sleep(self._client.retry_sleep if rounds else 0)
+            if not self._refresh(source):
+                break
+            missing = sum(source.parallel.gather(lambda: self._ask(source, order)))
+            rounds += 1
+        self._check_logprobs(source)
+        if missing:
+            self._backfill(source, order, missing, remote.outage or self._problem)
+        return order.groups
+
+    def sample_ahead(self, source: Source, requests: Sequence[Request], generation: GenerationConfig) -> None:
+        if not self.samples_ahead or not sum(source.parallel.gather(lambda: len(requests))):
+            return
+        try:
+            if self._refresh(source):
+                asks = Order(source, requests, generation, Listener()).asks()
+                self._ahead = Flight(self._connected().fetch, asks, source.step)
+        except ResumableError as error:
+            # Half a step has passed, so the run cannot be saved now. The next draw syncs again, and may stop it.
+            log.warning("%s", error)
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.abandon()
+        if self._remote:
+            self._remote.close()
+        self._remote, self._ahead, self._steps_without_logprobs = None, None, set()
+
+    def _connected(self) -> Remote:
+        assert self._remote is not None, "Call `setup` first."
+        return self._remote
+
+    def _make_transfer(self) -> Transfer:
+        url, needs_nccl = self._client.url, self.weight_transfer == "nccl"
+        require(
+            self.sync_dir or self.nccl_host or urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1"),
+            f"{url} may be another machine, so set sampler.{'nccl_host' if needs_nccl else 'sync_dir'}.",
+        )
+        if not needs_nccl:
+            return FolderTransfer(self.sync_dir)
+        require(torch.cuda.is_available(), "sampler.weight_transfer nccl needs a GPU. Use folder.")
+        require_vllm("sampler.weight_transfer nccl")
+        from maxent_lightning.sampling.vllm.nccl import NcclTransfer
+
+        return NcclTransfer(self.nccl_host or "127.0.0.1")
+
+    def _start_report(self) -> None:
+        """Zeros too are logged, so that every step has the same metrics."""
+        self._problem = None
+        phases = ("sync", "sample_ahead") if self.samples_ahead else ("sync",)
+        self._report = Report(Counter({f"sampler/{name}": 0 for name in _COUNTS}), Counter(dict.fromkeys(phases, 0)))
+
+    def _refresh(self, source: Source) -> bool:
+        with self._report.timing("sync"):
+            return self._connected().refresh(source, self._oldest_usable_step(source), self._report.counts)
+
+    def _use_ahead(self, source: Source, order: Order) -> tuple[int, int]:
+        """Wait for what was sampled ahead, which no sync may cut into. Returns the rounds used and what is missing."""
+        order.require_context(self._connected().served.context, _LONGER_CONTEXT)
+        if flight := self._ahead:
+            overlap = flight.land()
+            if source.allows_stale:  # an evaluation leaves it for the next rollout
+                self._ahead = None
+                if flight.asks and flight.asks == order.asks():
+                    self._report.seconds.update({"sample_ahead": overlap})
+                    self._receive(source, order, flight)
+        return order.rounds, order.missing
+
+    def _ask(self, source: Source, order: Order) -> int:
+        remote, asks = self._connected(), order.asks()
+        self._report.counts["sampler/top_ups"] += len(asks) if order.rounds else 0
+        flight = Flight(remote.fetch, asks, remote.step)
+        try:
+            self._receive(source, order, flight)
+        finally:
+            flight.abandon()
+        return order.missing
+
+    def _receive(self, source: Source, order: Order, flight: Flight) -> None:
+        counts = self._report.counts
+        for place, reply in flight:
+            completions = order.accept(place, reply.outputs)
+            counts.update(reply.counts)
+            counts["sampler/stale"] += len(completions) if flight.step != source.step else 0
+            if not order.generation.is_filtered:
+                counts["sampler/missing_logprobs"] += sum(each.logprobs is None for each in completions)
+            self._problem = reply.problem or self._problem
+        order.rounds += 1
+
+    def _check_logprobs(self, source: Source) -> None:
+        if not source.allows_stale:  # only training uses them
+            return
+        if not any(source.parallel.gather(lambda: self._report.counts["sampler/missing_logprobs"])):
+            self._steps_without_logprobs &= {source.step}
+            return
+        if not self.logprob_fallback:
+            raise ResumableError(f"{NO_LOGPROBS} To go on with the trainer's own, set sampler.logprob_fallback.")
+        if not self._steps_without_logprobs and source.parallel.rank == 0:
+            log.warning("%s Going on with the trainer's own, without the correction or checks of syncs.", NO_LOGPROBS)
+        self._steps_without_logprobs.add(source.step)
+        if len(self._steps_without_logprobs) == self.logprob_fail_after:
+            raise ResumableError(f"{NO_LOGPROBS} That makes sampler.logprob_fail_after rollouts in a row.")
+
+    def _backfill(self, source: Source, order: Order, missing: int, problem: str | None) -> None:
+        cause = next(filter(None, source.parallel.gather(lambda: problem)), "The vLLM server left requests unfinished.")
+        if not self.backfill:
+            raise ResumableError(f"{cause} {missing} completions are missing, and sampler.backfill is off.")
+        if source.parallel.rank == 0:
+            log.warning("%s The built-in sampler draws the missing %d completions.", cause, missing)
+        remainder = order.remainder()
+        self._report.counts["sampler/backfilled"] += order.missing
+        groups = BuiltinSampler().sample(source, list(remainder.values()), order.generation, Listener())
+        for place, completions in zip(remainder, groups, strict=True):
+            order.add(place, completions)
