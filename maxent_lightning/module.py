@@ -4,11 +4,10 @@ import math
 import os
 import warnings
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.plugins import MixedPrecision
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning import preflight
@@ -25,11 +24,11 @@ from maxent_lightning.errors import ResumableError, require
 from maxent_lightning.learning.learner import Learner
 from maxent_lightning.learning.progress import Progress
 from maxent_lightning.learning.statistics import group_metrics
-from maxent_lightning.parallel import parallel_for
-from maxent_lightning.policy.loading import load_policy, load_tokenizer
+from maxent_lightning.parallel import Parallel, load_models, parallel_for
+from maxent_lightning.policy.loading import load_tokenizer
 from maxent_lightning.policy.model import Policy
 from maxent_lightning.policy.optimizer import apply_schedule, make_optimizer
-from maxent_lightning.policy.reference import check_vocabulary, load_reference
+from maxent_lightning.policy.reference import check_vocabulary
 from maxent_lightning.publishing import publish
 from maxent_lightning.rewards import RewardSet
 from maxent_lightning.rollout import Group, Prompt
@@ -81,8 +80,8 @@ class MaxEntGRPO(LightningModule):
         self.controls = Controls(objective, control)
         self.policy: Policy
         self.reference: Policy | None = None
+        self.parallel = Parallel()
         self._progress = Progress()
-        self._grad_norm = math.nan
 
     def training_step(self, stream: PromptStream, batch_idx: int) -> dict[str, Any]:
         """Returns the step's `metrics` and, if it began a rollout, that rollout's `groups` and `targets`."""
@@ -108,7 +107,8 @@ class MaxEntGRPO(LightningModule):
         generation, rollout, step = self.config.generation, self._progress.rollouts, self.global_step
 
         def draw(prompts: list[Prompt], refill: int) -> Drawn:
-            return self.actor.draw(prompts, generation, self.rewards, (self.seed, rollout, refill), step)
+            seed = (self.seed, rollout, refill)
+            return self.actor.draw(prompts, generation, self.rewards, seed, step, allow_stale=True)
 
         rounds, position = self.config.update.dynamic_sampling_rounds, stream.state_dict()
         try:
@@ -116,30 +116,23 @@ class MaxEntGRPO(LightningModule):
         except ResumableError:
             stream.load_state_dict(position)  # a checkpoint saved now must not count these prompts as done
             raise
-        self.actor.announce(stream.peek_rollout(), generation, (self.seed, rollout + 1, 0), step)
+        drawn.extend(self.actor.announce(stream.peek_rollout(), generation, (self.seed, rollout + 1, 0), step))
         self._progress.count_tokens(drawn.groups)
         clock.add(drawn.seconds, tokens=sum(len(c.token_ids) for group in drawn.groups for c in group.completions))
         dropped = {"dynamic_sampling/dropped_frac": 1 - len(groups) / len(drawn.groups)} if rounds else {}
         return groups, group_metrics(drawn.groups) | dict(drawn.counts) | dropped
 
     def _step_optimizer(self) -> dict[str, float]:
-        optimizer, config = self.optimizers(), self.config.optimizer
-        assert isinstance(optimizer, torch.optim.Optimizer)
+        optimizer, config = cast(torch.optim.Optimizer, self.optimizers()), self.config.optimizer
         rate = apply_schedule(optimizer, config, self._total_steps, self.global_step)
         optimizer.step()
         optimizer.zero_grad()
-        is_scale_falling = self._scaler is not None and self._scaler.get_scale() > 1
-        skipped = self._progress.skipped
-        skipped.record(
-            math.isfinite(self._grad_norm), self.global_step, config.max_nonfinite_steps, is_routine=is_scale_falling
-        )
-        return {"learning_rate": rate, "grad_norm": self._grad_norm, "skipped_steps": skipped.total}
+        norm, skipped, may_overflow = self.parallel.grad_norm, self._progress.skipped, self.parallel.loss_scale > 1
+        skipped.record(math.isfinite(norm), self.global_step, config.max_nonfinite_steps, is_routine=may_overflow)
+        return {"learning_rate": rate, "grad_norm": norm, "skipped_steps": skipped.total}
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Only here is the gradient both whole and free of any float16 loss scale."""
-        self._grad_norm = self.parallel.clip(self.policy, self.config.optimizer.max_grad_norm)
-        if not math.isfinite(self._grad_norm):
-            optimizer.zero_grad()  # AdamW leaves a weight without a gradient alone, and Lightning still counts the step
+        self.parallel.clip(self.policy)  # only here is the gradient both whole and free of any float16 loss scale
 
     def _steer(self, metrics: dict[str, float]) -> dict[str, float]:
         """Move the controllers and the trailing reference, now that the step is taken."""
@@ -149,7 +142,7 @@ class MaxEntGRPO(LightningModule):
             return {}
         ema = self.config.reference.ema
         if is_due := ema.is_due(self.global_step):
-            self.parallel.blend(self.reference, self.policy, 1 - ema.momentum)
+            self.parallel.blend(self.reference.model, self.model, 1 - ema.momentum)
         return {"maxent/ref_ema_applied": is_due}
 
     def _publish(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -181,15 +174,15 @@ class MaxEntGRPO(LightningModule):
         """Whether the last rollout still has steps to feed."""
         return bool(self._progress.pending)
 
-    @property
-    def _scaler(self) -> torch.amp.GradScaler | None:
-        plugin = self.trainer.precision_plugin
-        return plugin.scaler if isinstance(plugin, MixedPrecision) else None
-
     def setup(self, stage: str) -> None:
         config, trainer, data = self.config, self.trainer, self.trainer.datamodule
         require(isinstance(data, PromptDataModule), "Pass a PromptDataModule to the Trainer as `datamodule`.")
-        self.parallel = parallel_for(trainer.strategy)
+        parallel = parallel_for(trainer.strategy)
+        if self._is_loaded:
+            parallel.take_over(self.parallel)
+        self.parallel = parallel
+        parallel.prepare(config)
+        trainer.validate_loop.inference_mode = False  # what a sharded model allocates in that mode, it cannot train on
         preflight.check_context(config, data)
         check_vocabulary(config.reference, config.policy, self.tokenizer)
         if stage == "fit":
@@ -203,22 +196,22 @@ class MaxEntGRPO(LightningModule):
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # between Lightning and torch
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # on purpose: no dropout
 
+    @property
+    def _is_loaded(self) -> bool:
+        return "policy" in dict(self.named_children())
+
     def configure_model(self) -> None:
         config = self.config
-        if "policy" not in dict(self.named_children()):
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(self.seed)  # new adapters must be the same on every rank
-                policy = load_policy(config.policy, self.tokenizer)
-            if config.reference_kind == "model":
-                reference = load_reference(config.reference, config.policy, policy, trails=config.uses_ema)
-                self.reference = self.parallel.shard(reference)
-            self.policy = self.parallel.shard(policy)
+        if not self._is_loaded:
+            self.policy, reference = load_models(config, self.tokenizer, self.parallel, self.seed)
+            vars(self)["reference"] = reference  # no submodule, so that no strategy wraps, rounds or saves it
+        elif self.reference is not None:
+            self.parallel.shard_reference(self.reference)
         self.actor = Actor(self.policy, self.tokenizer, self.sampler, self.parallel)
         self.learner = Learner(config, self.policy, self.reference, self.parallel, self.sampler.mismatch_cap)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # A fused optimizer unscales inside its step, which would leave no moment for clipping.
-        return make_optimizer(self.policy, self.config.optimizer, may_fuse=self._scaler is None)
+        return make_optimizer(self.policy, self.config.optimizer, may_fuse=self.parallel.may_fuse_optimizer)
 
     def teardown(self, stage: str) -> None:
         self.rewards.close()
@@ -226,12 +219,9 @@ class MaxEntGRPO(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = {"progress": self._progress.state_dict(), "controls": self.controls.state_dict()}
+        if self.reference is not None and self.config.uses_ema:  # any other is loaded from its source again
+            state["reference"] = dict(self.parallel.reference_state(self.reference))
         checkpoint[_STATE_KEY] = {"version": _STATE_VERSION, **state}
-        if not self.config.uses_ema:  # a reference that never changes is loaded from its source again
-            weights = checkpoint["state_dict"]
-            checkpoint["state_dict"] = {
-                name: each for name, each in weights.items() if not name.startswith("reference.")
-            }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require(_STATE_KEY in checkpoint, "This checkpoint is not one of a MaxEntGRPO run.")
@@ -242,9 +232,5 @@ class MaxEntGRPO(LightningModule):
         self._progress = Progress.from_state_dict(state["progress"])
         if not self.config.control.reset_on_resume:
             self.controls.load_state_dict(state["controls"])
-        stored = {
-            name: each
-            for name, each in checkpoint["state_dict"].items()
-            if self.config.uses_ema or not name.startswith("reference.")
-        }
-        checkpoint["state_dict"] = (self.reference.state_dict(prefix="reference.") if self.reference else {}) | stored
+        if self.reference is not None and self.config.uses_ema and "reference" in state:
+            self.parallel.load_reference_state(self.reference, state["reference"])

@@ -89,7 +89,7 @@ class Learner:
         results = passes.blank(self.policy)
         micro_batches = plans[parallel.rank] or [[]]  # with nothing to train, the optimizer steps on zero gradients
         for index, rows in enumerate(micro_batches):
-            with parallel.accumulating(is_last=index == len(micro_batches) - 1):
+            with parallel.accumulating(self.policy, is_last=index == len(micro_batches) - 1):
                 live = passes.run(self.policy, rows, entropy_kind)
                 places = torch.tensor(rows, dtype=torch.long, device=trained.device)
                 part = loss.part(places, live.logprobs, live.entropy, scores[0]) if rows else live.logprobs.sum() * 0

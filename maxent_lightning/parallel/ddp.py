@@ -3,14 +3,29 @@
 from contextlib import AbstractContextManager, nullcontext
 
 from lightning.pytorch.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
 
+from maxent_lightning.errors import UsageError
 from maxent_lightning.parallel.ranks import Ranks
+from maxent_lightning.policy.model import Policy
 
 
 class Ddp(Ranks):
+    """A Trainer wraps the whole LightningModule."""
+
     def __init__(self, strategy: DDPStrategy) -> None:
-        super().__init__()
+        super().__init__(strategy)
         self._strategy = strategy
 
-    def accumulating(self, is_last: bool) -> AbstractContextManager[None]:
+    def accumulating(self, policy: Policy, is_last: bool) -> AbstractContextManager[None]:
         return nullcontext() if is_last else self._strategy.block_backward_sync()
+
+
+class FabricDdp(Ranks):
+    """Fabric wraps the policy."""
+
+    def accumulating(self, policy: Policy, is_last: bool) -> AbstractContextManager[None]:
+        for wrapper in policy.children():
+            if isinstance(wrapper, DistributedDataParallel):
+                return nullcontext() if is_last else wrapper.no_sync()
+        raise UsageError("Give the Learner the model that `fabric.setup` returned, or no gradient is averaged.")

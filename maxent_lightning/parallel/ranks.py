@@ -6,14 +6,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maxent_lightning.errors import ResumableError, RunError, UsageError
-from maxent_lightning.parallel.base import Parallel, Value
+from maxent_lightning.parallel.base import Parallel, Strategy, Value
 
 
 class Ranks(Parallel):
     """The processes of the default group, which the strategy has started."""
 
-    def __init__(self) -> None:
+    def __init__(self, strategy: Strategy) -> None:
+        super().__init__(strategy)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._is_in_step = True
+        """False while the others may be waiting inside a model's collective. An error must then end this process."""
 
     def sum(self, tensor: Tensor) -> Tensor:
         total = tensor.clone()
@@ -24,7 +27,8 @@ class Ranks(Parallel):
         try:
             value = compute()
         except Exception as error:
-            self._exchange(None, error)
+            if self._is_in_step:
+                self._exchange(None, error)
             raise
         return self._exchange(value, None)
 

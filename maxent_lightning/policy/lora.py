@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 
 import peft
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -20,9 +21,17 @@ class Adapters:
     def __init__(self, peft_model: peft.PeftModel) -> None:
         self.peft_model = peft_model
 
-    def off(self) -> AbstractContextManager[None]:
-        """Within this context the model is its base."""
-        return self.peft_model.disable_adapter()
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        """Within this context the model is its base. peft's own switch also freezes the adapters, which breaks FSDP."""
+        layers = [module for module in self.peft_model.modules() if isinstance(module, LoraLayer)]
+        for layer in layers:
+            layer._disable_adapters = True
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer._disable_adapters = False
 
     def merged(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """From the adapted model's state dict to that of a plain model which computes the same, in new tensors."""

@@ -1,11 +1,14 @@
 """The built-in sampler, which draws from the model in training."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import torch
 
 from maxent_lightning.config.checks import above
 from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.errors import require
+from maxent_lightning.parallel import SamplingWeights
 from maxent_lightning.policy.head import compute_dtype
 from maxent_lightning.policy.model import Policy, without_dropout
 from maxent_lightning.rollout import Completion
@@ -24,18 +27,22 @@ class BuiltinSampler(Sampler):
     Args:
         memory_gb: Memory for the rows that grow at the same time, on each device. The others wait their turn, which
             changes no completion.
+        weights: Under FSDP and ZeRO-3, `gathered` makes a whole copy of the model on each device for each rollout,
+            and `sharded` gathers each layer at each token, which is far slower. `auto` gathers if the copy fits.
     """
 
-    def __init__(self, memory_gb: float = 2.0) -> None:
+    def __init__(self, memory_gb: float = 2.0, weights: SamplingWeights = "auto") -> None:
         above(0, "sampler", memory_gb=memory_gb)
-        self.memory_gb = memory_gb
+        require(weights in get_args(SamplingWeights), "sampler.weights must be auto, gathered or sharded.")
+        self.memory_gb, self.weights = memory_gb, weights
 
     @torch.no_grad()
     def sample(
         self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
     ) -> list[list[Completion]]:
         drafts = Drafts(source, requests, generation, listener)
-        with source.parallel.sampling(source.policy) as policy, without_dropout(policy.model):
+        usable = source.parallel.sampling(source.policy, self.weights, self.memory_gb * 1e9)
+        with usable as policy, without_dropout(policy.model):
             if not policy.shares_prompts:
                 sample_unshared(policy, drafts)
             elif requests:
@@ -46,7 +53,7 @@ class BuiltinSampler(Sampler):
         length = (
             max(len(group[0].prompt.token_ids) for group in drafts.groups) + drafts.generation.max_completion_length
         )
-        value_bytes = compute_dtype(policy.model.get_output_embeddings().weight).itemsize
+        value_bytes = compute_dtype(next(policy.parameters())).itemsize
         row_bytes = aligned(length) * policy.architecture.cache_values_per_token * value_bytes
         row_bytes += _LOGIT_COPIES * policy.vocab_size * 4
         return Cache(min(drafts.count, max(1, int(self.memory_gb * 1e9 / row_bytes))), length)

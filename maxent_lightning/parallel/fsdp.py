@@ -1,0 +1,78 @@
+"""The first FSDP, through Lightning's `FSDPStrategy`: each layer is one flat weight, cut into equal parts."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from lightning.fabric import strategies as fabric
+from lightning.pytorch import strategies as trainer
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.errors import require
+from maxent_lightning.parallel.sampling import ShardedWeights
+from maxent_lightning.policy.model import Policy
+
+
+class Fsdp(ShardedWeights):
+    """We wrap the policy ourselves. Lightning would wrap the module, and so run backward inside a forward pass."""
+
+    def __init__(self, strategy: trainer.FSDPStrategy | fabric.FSDPStrategy) -> None:
+        super().__init__(strategy)
+        self._strategy = strategy
+        self._options = strategy.kwargs if isinstance(strategy, trainer.FSDPStrategy) else strategy._fsdp_kwargs
+
+    def prepare(self, config: MethodConfig) -> None:
+        super().prepare(config)
+        require(
+            not self._strategy.cpu_offload.offload_params,
+            "FSDP's CPU offload cannot accumulate gradients. Set trainer.strategy to deepspeed_stage_3_offload.",
+        )
+        require(
+            not self._strategy._activation_checkpointing_kwargs,
+            "Set model.policy.activation_checkpointing in place of the strategy's activation_checkpointing_policy.",
+        )
+        require(self._options["use_orig_params"], "Leave the strategy's use_orig_params on: weight decay needs it.")
+        require(
+            not config.policy.lora or config.policy.dtype == "float32",
+            "Under fsdp, LoRA needs model.policy.dtype float32. For a 16-bit base, set trainer.strategy to fsdp2.",
+        )
+
+    def _shard(self, policy: Policy) -> Policy:
+        # Lightning's own setting would also round the rotary frequencies, and sum gradients in 16 bits.
+        precision = MixedPrecision(self._half_type, reduce_dtype=torch.float32, cast_root_forward_inputs=False)
+        options: dict[str, Any] = self._options | {
+            "auto_wrap_policy": None,
+            "device_id": self.device,
+            "mixed_precision": self._strategy.mixed_precision or (precision if self._half_type else None),
+            "sharding_strategy": self._strategy.sharding_strategy,
+        }
+        by_layer = ModuleWrapPolicy({type(layer) for layer in policy.layers})
+        inner = FullyShardedDataParallel(policy, **options | {"auto_wrap_policy": by_layer})
+        # A root keeps its weights gathered after a pass without gradients, so the root gets none.
+        return cast(Policy, FullyShardedDataParallel(inner, **options))
+
+    def _clip(self, policy: Policy) -> Tensor:
+        return cast(FullyShardedDataParallel, policy).clip_grad_norm_(self._max_grad_norm)
+
+    def whole_weights(self, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """One wrapped unit at a time. In another project's module, the root is the one that Lightning made."""
+        root = self._policy or cast(trainer.FSDPStrategy, self._strategy).model
+        assert root is not None
+        units = FullyShardedDataParallel.fsdp_modules(root)  # from the outside in, so the nearest one wins below
+        unit_of = {module: unit for unit in units for module in unit.modules()}
+        members = defaultdict(list)
+        for path, module in model.named_modules():
+            prefix = f"{path}.".replace("_fsdp_wrapped_module.", "").lstrip(".")
+            if not isinstance(module, FullyShardedDataParallel):
+                members[unit_of[module]].append((prefix, module))
+        for unit in units:
+            state: dict[str, Tensor] = {}
+            with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False):
+                for prefix, module in members[unit]:
+                    module._save_to_state_dict(state, prefix, keep_vars=False)
+                state = {name: tensor.clone() for name, tensor in state.items() if "_flat_param" not in name}
+            yield from state.items()

@@ -1,0 +1,26 @@
+"""A run's models, from their files to their places on the ranks."""
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.parallel.base import Parallel
+from maxent_lightning.policy.loading import load_policy
+from maxent_lightning.policy.model import Policy
+from maxent_lightning.policy.reference import load_reference
+
+
+def load_models(
+    config: MethodConfig, tokenizer: PreTrainedTokenizerBase, parallel: Parallel, seed: int
+) -> tuple[Policy, Policy | None]:
+    """The policy and, if the method needs a second model, the reference. They are whole only in the host's memory."""
+    parallel.prepare(config)
+    with parallel.loading():
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # new adapters must be the same on every rank
+            policy = load_policy(config.policy, tokenizer)
+        reference = None
+        if config.reference_kind == "model":
+            reference = load_reference(config.reference, config.policy, policy, trails=config.uses_ema)
+            parallel.shard_reference(reference)
+        return parallel.shard(policy), reference

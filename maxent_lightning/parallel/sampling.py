@@ -1,0 +1,150 @@
+"""Sampling from a model of which each rank holds a part, although no two ranks need the same number of passes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import nn
+
+from maxent_lightning.parallel.base import Parallel, SamplingWeights
+from maxent_lightning.parallel.sharded import Sharded
+from maxent_lightning.policy.model import Policy
+from maxent_lightning.policy.packing import Pair, pack
+
+log = logging.getLogger(__name__)
+
+_USABLE_SHARE = 0.8  # of a device's free memory. The rest is for reading prompts, and for fragments.
+
+
+class ShardedWeights(Sharded):
+    """FSDP and ZeRO-3. Either the weights are gathered once per rollout, or all ranks decode in lockstep."""
+
+    _policy: Policy | None = None
+    _has_said_lockstep = False
+
+    def shard(self, policy: Policy) -> Policy:
+        self._twin = Twin(policy, self._half_type, self.device)
+        self._policy = self._shard(policy)
+        return self._policy
+
+    def _shard(self, policy: Policy) -> Policy:
+        raise NotImplementedError
+
+    def take_over(self, earlier: Parallel) -> None:
+        super().take_over(earlier)
+        assert isinstance(earlier, ShardedWeights)
+        self._twin, self._policy = earlier._twin, earlier._policy
+
+    @contextmanager
+    def sampling(self, policy: Policy, weights: SamplingWeights = "auto", spare_bytes: float = 0) -> Iterator[Policy]:
+        is_gathered = self._fits(spare_bytes) if weights == "auto" else weights == "gathered"
+        with torch.no_grad(), (self._gathered if is_gathered else self._in_lockstep)(policy) as usable:
+            yield usable
+
+    def _fits(self, spare_bytes: float) -> bool:
+        fits = all(self.gather(lambda: self._twin.bytes + spare_bytes <= _USABLE_SHARE * free_bytes(self.device)))
+        if not (fits or self._has_said_lockstep) and self.rank == 0:
+            message = "A whole copy of the model (%.1f GB) does not fit, so sampling gathers each layer at each token."
+            log.warning(message, self._twin.bytes / 1e9)
+            self._has_said_lockstep = True
+        return fits
+
+    @contextmanager
+    def _gathered(self, policy: Policy) -> Iterator[Policy]:
+        try:
+            self._is_in_step = False
+            self._twin.fill(self.whole_weights(policy.model))
+            self._is_in_step = True
+            yield self._twin.policy
+        finally:
+            self._twin.empty()
+
+    @contextmanager
+    def _in_lockstep(self, policy: Policy) -> Iterator[Policy]:
+        """Each pass begins with a count of the ranks at work. One that is done runs placeholders until that is 0."""
+        is_working = True
+
+        def begin_pass(*_: Any) -> None:
+            if is_working:
+                self.sum(torch.ones((), device=self.device))
+            self._is_in_step = False
+
+        def end_pass(*_: Any) -> None:
+            self._is_in_step = True
+
+        entry = policy if policy.shares_prompts else policy.model
+        with (
+            entry.register_forward_pre_hook(begin_pass, prepend=True),
+            entry.register_forward_hook(end_pass),
+            _model_calls_through_root(policy),
+        ):
+            try:
+                yield policy
+            finally:  # also after an error between passes, so that the others get to hear of it
+                is_working = False
+                while self._is_in_step and self.sum(torch.zeros((), device=self.device)):
+                    _placeholder_pass(policy)
+
+
+class Twin:
+    """A copy of a policy that is never sharded, and has weights only while it samples."""
+
+    def __init__(self, policy: Policy, half_type: torch.dtype | None, device: torch.device) -> None:
+        weights = list(policy.parameters())
+        self.bytes = sum(each.numel() * (half_type or each.dtype).itemsize for each in weights)
+        blanks: dict[int, Any] = {
+            id(each): nn.Parameter(torch.empty(0, dtype=half_type or each.dtype), requires_grad=False)
+            for each in weights
+        }
+        self.policy = deepcopy(policy, blanks).to(device)
+
+    def fill(self, weights: Iterator[tuple[str, torch.Tensor]]) -> None:
+        blanks = dict(self.policy.model.named_parameters())  # a tied weight appears once
+        for name, whole in weights:
+            if name in blanks:
+                blanks[name].data = whole.to(blanks[name].dtype)
+
+    def empty(self) -> None:
+        for weight in self.policy.parameters():
+            weight.data = weight.new_empty(0)
+
+
+def free_bytes(device: torch.device) -> float:
+    """A CPU has room, since each rank has already had the whole model there."""
+    if device.type != "cuda":
+        return torch.inf
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def _placeholder_pass(policy: Policy) -> None:
+    """One token through the same modules as a pass of the sampler."""
+    inputs, _ = pack([Pair((0,), ())], policy.device)
+    if policy.shares_prompts:
+        policy(inputs, lambda hidden, head: head.logits(hidden))
+    else:
+        policy.model(input_ids=inputs.token_ids, use_cache=False)
+
+
+@contextmanager
+def _model_calls_through_root(policy: Policy) -> Iterator[None]:
+    """Transformers' `generate` calls the model itself, whose embeddings are whole only inside a call to the policy."""
+    model, model_forward = policy.model, policy.model.forward
+    unwrapped = next(module for module in policy.modules() if isinstance(module, Policy))
+
+    @wraps(model_forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        vars(unwrapped)["forward"] = lambda: model_forward(*args, **kwargs)
+        try:
+            return policy()
+        finally:
+            del unwrapped.forward
+
+    model.forward = forward
+    try:
+        yield
+    finally:
+        del model.forward

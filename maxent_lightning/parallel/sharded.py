@@ -1,0 +1,61 @@
+"""What FSDP and DeepSpeed have in common: a reference model of which each rank holds a part.
+
+It is sharded by FSDP2 under all of them, out of the strategy's sight. So no checkpoint holds a reference that never
+changes, and one that trails the policy stays in float32, which DeepSpeed would not allow.
+"""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.errors import require
+from maxent_lightning.parallel.ranks import Ranks
+from maxent_lightning.policy.model import Policy
+
+
+class Sharded(Ranks):
+    is_sharded = True
+
+    def prepare(self, config: MethodConfig) -> None:
+        super().prepare(config)
+        require(
+            not config.optimizer.implementation.endswith("8bit"),
+            "An 8-bit model.optimizer.implementation cannot be sharded. Use fused, or set trainer.strategy to ddp.",
+        )
+
+    def shard_reference(self, reference: Policy) -> None:
+        if not isinstance(reference, FSDPModule):
+            self._fully_shard(reference)
+
+    def _fully_shard(self, policy: Policy) -> None:
+        """Layer by layer, each going to the device only as its turn comes. Shards and buffers keep their type."""
+        precision = MixedPrecisionPolicy(self._half_type, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for unit in [*policy.layers, policy]:
+            # By default the root would keep its gathered copy, which goes stale when the shards are written to.
+            fully_shard(unit, mesh=self._mesh, mp_policy=precision, reshard_after_forward=True)
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh:
+        return init_device_mesh(self.device.type, (self.world_size,))
+
+    @torch.no_grad()
+    def blend(self, reference: nn.Module, model: nn.Module, share: float) -> None:
+        shards = dict(reference.named_parameters())
+        for name, whole in self.whole_weights(model):
+            if isinstance(old := shards.get(name), DTensor):
+                new = distribute_tensor(whole, old.device_mesh, old.placements, src_data_rank=None)
+                old.to_local().lerp_(new.to_local().to(old.dtype), share)
+
+    def reference_state(self, reference: Policy) -> Mapping[str, object]:
+        return get_model_state_dict(reference, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+
+    def load_reference_state(self, reference: Policy, state: Mapping[str, Tensor]) -> None:
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(reference, dict(state) if self.rank == 0 else {}, options=options)

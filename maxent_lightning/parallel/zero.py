@@ -1,0 +1,130 @@
+"""DeepSpeed's ZeRO. Its engine averages, clips and skips, and holds the float32 masters of 16-bit weights."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from deepspeed.runtime.zero import partition_parameters
+from deepspeed.utils import safe_get_full_fp32_param, set_z3_leaf_modules
+from lightning.fabric import strategies as fabric
+from lightning.pytorch import strategies as trainer
+from torch import Tensor, nn
+
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.errors import require
+from maxent_lightning.parallel.base import Parallel
+from maxent_lightning.parallel.sampling import ShardedWeights
+from maxent_lightning.parallel.sharded import Sharded
+from maxent_lightning.policy.model import Policy
+
+DeepSpeedStrategy = trainer.DeepSpeedStrategy | fabric.DeepSpeedStrategy
+
+
+def zero_for(strategy: DeepSpeedStrategy) -> Parallel:
+    return Zero3(strategy) if strategy.zero_stage_3 else Zero(strategy)
+
+
+class Zero(Sharded):
+    """Stages 1 and 2: every rank has all the weights."""
+
+    def __init__(self, strategy: DeepSpeedStrategy) -> None:
+        super().__init__(strategy)
+        assert strategy.config is not None
+        self._strategy, self._settings = strategy, strategy.config
+
+    @property
+    def _engine(self) -> Any:
+        return self._strategy.model
+
+    def prepare(self, config: MethodConfig) -> None:
+        super().prepare(config)
+        settings, max_norm = self._settings, config.optimizer.max_grad_norm or 0.0
+        zero = settings.get("zero_optimization", {})
+        require(zero.get("stage"), "DeepSpeed without ZeRO is not supported. Set trainer.strategy to ddp.")
+        require(
+            not {"optimizer", "scheduler"} & set(settings),
+            "Set model.optimizer in place of an optimizer or a scheduler in DeepSpeed's config.",
+        )
+        require(
+            settings.setdefault("gradient_clipping", max_norm) == max_norm,
+            "Set model.optimizer.max_grad_norm in place of gradient_clipping in DeepSpeed's config.",
+        )
+        require(
+            zero.get("offload_param", {}).get("device") != "nvme",
+            "Weights cannot be offloaded to NVMe. Set trainer.strategy to deepspeed_stage_3_offload.",
+        )
+        settings.setdefault("zero_force_ds_cpu_optimizer", False)  # torch's AdamW runs on a CPU too
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # between DeepSpeed and torch
+
+    def shard(self, policy: Policy) -> Policy:
+        return policy  # the engine moves it, after halving it
+
+    @contextmanager
+    def accumulating(self, policy: Policy, is_last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        yield
+
+    def clip(self, policy: Policy) -> None:
+        """The engine does it in its step."""
+
+    @property
+    def grad_norm(self) -> float:
+        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._engine.optimizer.loss_scale)
+
+    def whole_weights(self, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        is_training = isinstance(self._engine, deepspeed.DeepSpeedEngine) and isinstance(
+            self._engine.optimizer, ZeROOptimizer
+        )
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            has_master = is_training and tensor.requires_grad and tensor.dtype != torch.float32
+            yield name, safe_get_full_fp32_param(tensor) if has_master else self._whole(tensor)
+
+    def _whole(self, weight: Any) -> Tensor:
+        return weight.detach()
+
+
+class Zero3(ShardedWeights, Zero):
+    """Stage 3: the weights are sharded too."""
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Lightning has DeepSpeed shard each weight as it is made, and Transformers could then not fill it."""
+        partition_parameters.shutdown_init_context()
+        try:
+            yield
+        finally:
+            partition_parameters.restore_init_context()
+
+    def _shard(self, policy: Policy) -> Policy:
+        if policy.layers:  # one gather for each layer, whichever of its modules a rank happens to call
+            set_z3_leaf_modules(policy, list({type(layer) for layer in policy.layers}))
+        for weight in policy.parameters():
+            weight.data = weight.data.to(self._half_type or weight.dtype)
+        deepspeed.zero.Init(policy, remote_device=self._strategy.remote_device, config_dict_or_path=self._settings)
+        for weight in policy.model.get_output_embeddings().parameters():  # scoring reads them without calling the head
+            deepspeed.zero.register_external_parameter(policy, weight)
+        return policy.to(self.device)  # the buffers
+
+    def take_over(self, earlier: Parallel) -> None:
+        super().take_over(earlier)
+        assert self._policy is not None
+        self._policy.to(self.device)  # Lightning has moved it away, and the engine moves no model that is sharded
+
+    def _whole(self, weight: Any) -> Tensor:
+        """DeepSpeed's own gathering changes a weight's state, and fails on one that it is fetching ahead."""
+        if not partition_parameters.is_zero_param(weight):
+            return weight.detach()
+        part = weight.ds_tensor.to(self.device)
+        whole = part.new_empty(self.world_size * len(part))
+        dist.all_gather(list(whole.chunk(self.world_size)), part)
+        return whole[: weight.ds_numel].view(weight.ds_shape)
