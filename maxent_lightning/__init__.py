@@ -14,6 +14,11 @@ _EXPORTS = {
     "callbacks.evaluation": ["Evaluation"],
     "callbacks.progress": ["ProgressBar"],
     "callbacks.wandb_id": ["KeepWandbId"],
+    "callbacks.checkpoint": ["Checkpoint"],
+    "callbacks.ema": ["WeightAverage"],
+    "callbacks.export": ["Export"],
+    "callbacks.metrics_file": ["MetricsFile"],
+    "callbacks.start": ["resume"],
     "config.control": [
         "AdaptiveAlphaConfig",
         "BetaControlConfig",

@@ -1,15 +1,19 @@
 """What the callbacks need from the LightningModule that hosts them, which may be anyone's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from signal import Signals
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Protocol, TypeVar, cast, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.control import Controls
 from maxent_lightning.errors import require
 from maxent_lightning.parallel import Parallel, parallel_for
 from maxent_lightning.sampling.actor import Actor
+
+Value = TypeVar("Value")
 
 
 class Host(Protocol):
@@ -26,17 +30,12 @@ class Acting(Protocol):
     actor: Actor
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
 @runtime_checkable
 class Controlled(Protocol):
-    """A module with controllers, whose state is plain JSON. `MaxEntGRPO` is one from the start."""
+    """A module that is built from our config and has controllers. `MaxEntGRPO` is one from the start."""
 
-    controls: Stateful
+    config: MethodConfig
+    controls: Controls
 
 
 @runtime_checkable
@@ -57,6 +56,12 @@ def as_host(module: LightningModule) -> Host:
 def parallel_of(module: LightningModule) -> Parallel:
     """How to work across the ranks that run this module."""
     return module.actor.parallel if isinstance(module, Acting) else parallel_for(module.trainer.strategy)
+
+
+def on_first_rank(module: LightningModule, work: Callable[[], Value]) -> Value:
+    """Do the work on rank 0. Every rank waits for it, and gets its result or its error."""
+    parallel = parallel_of(module)
+    return cast(Value, parallel.gather(lambda: work() if parallel.rank == 0 else None)[0])
 
 
 def interrupted(trainer: Trainer) -> bool:

@@ -12,6 +12,7 @@ _PROGRAM = "maxent-lightning"
 _COMMANDS = {
     "fit": ("run", "train a model"),
     "validate": ("run", "evaluate a model or a checkpoint"),
+    "export": ("export", "write a Hugging Face folder from a checkpoint"),
 }
 """For each command, the module of this package that has a function of its name, and what it does."""
 

@@ -1,0 +1,53 @@
+"""What Lightning's checkpoint needs besides, so that a run goes on exactly where it stopped."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+
+def loop_position(trainer: Trainer) -> dict[str, Any]:
+    """The state of the fit loop in `on_train_batch_end`, the one hook from which Lightning resumes exactly."""
+    position = trainer.fit_loop.state_dict()
+    for counts in position["epoch_progress"].values():
+        # After resuming from an epoch's last batch, Lightning does not count the next epoch as begun.
+        counts["ready"] = counts["started"] = counts["processed"] + 1
+    return position
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """Of this rank's global generators, in types that `weights_only` loads."""
+    numpy: dict[str, Any] = dict(np.random.get_state(legacy=False))
+    numpy["state"]["key"] = numpy["state"]["key"].tolist()
+    cuda = torch.cuda.get_rng_state(device).tolist() if device.type == "cuda" else None
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state().tolist(), "cuda": cuda}
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(torch.tensor(state["torch"], dtype=torch.uint8))
+    if state["cuda"] and device.type == "cuda":
+        torch.cuda.set_rng_state(torch.tensor(state["cuda"], dtype=torch.uint8), device)
+
+
+@contextmanager
+def saving_directly(trainer: Trainer) -> Iterator[None]:
+    """Lightning's own writer copies a checkpoint to memory, then to the system's temp folder, and hides some errors."""
+    usual, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, _DirectIO()
+    try:
+        yield
+    finally:
+        trainer.strategy.checkpoint_io = usual
+
+
+class _DirectIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        with Path(path).open("wb") as file:
+            torch.save(checkpoint, file)

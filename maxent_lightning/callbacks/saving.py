@@ -1,0 +1,83 @@
+"""What the callbacks that write a host's model have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+
+from lightning.pytorch import LightningModule
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from maxent_lightning.callbacks.directory import resumed_from
+from maxent_lightning.callbacks.host import Acting, Controlled, as_host, on_first_rank, parallel_of
+from maxent_lightning.data import PromptDataModule
+from maxent_lightning.errors import require
+from maxent_lightning.storage import files
+from maxent_lightning.storage.checkpoints import is_ours
+from maxent_lightning.storage.export import export_checkpoint
+from maxent_lightning.storage.model import ModelWriter
+
+
+@contextmanager
+def new_folder(module: LightningModule, target: Path) -> Iterator[Path]:
+    """A folder for all ranks to fill, which becomes `target` only if nothing goes wrong."""
+    on_first_rank(module, lambda: files.begin_folder(target))
+    try:
+        with files.writing(target):
+            yield files.unfinished(target)
+        on_first_rank(module, lambda: files.finish_folder(target))
+    finally:
+        if module.trainer.is_global_zero:
+            files.abandon_folder(target)
+
+
+def write_model(
+    module: LightningModule, folder: Path, *, merge_lora: bool, model: PreTrainedModel | None = None
+) -> None:
+    """Write the host's model, or another one that shares its tokenizer. Every rank must call this."""
+    writer = replace(model_writer(module, model), merge_lora=merge_lora)
+    weights = writer.collect(parallel_of(module))
+    on_first_rank(module, lambda: writer.write(weights, folder))
+
+
+def write_final_model(module: LightningModule, target: Path, *, merge_lora: bool, has_trained: bool) -> None:
+    source = resumed_from(module.trainer)
+    if has_trained or source is None or not is_ours(source):
+        with new_folder(module, target) as draft:
+            write_model(module, draft, merge_lora=merge_lora)
+        return
+    # By the first hook of a run with nothing left to do, its strategy is torn down and cannot gather weights.
+    trusts = isinstance(module, Controlled) and module.config.policy.trust_remote_code
+    on_first_rank(module, lambda: export_checkpoint(source, target, merge_lora=merge_lora, trust_remote_code=trusts))
+
+
+def model_writer(module: LightningModule, model: PreTrainedModel | None = None) -> ModelWriter:
+    tokenizer = _tokenizer_as_trained(module)
+    if model is None and isinstance(module, Acting):
+        revision = module.config.policy.revision if isinstance(module, Controlled) else None
+        return ModelWriter(module.actor.policy.model, tokenizer, module.actor.policy.adapters, base_revision=revision)
+    model = as_host(module).model if model is None else model
+    if isinstance(model, PreTrainedModel):
+        return ModelWriter(model, tokenizer)
+
+    import peft  # it takes seconds
+
+    from maxent_lightning.policy.lora import Adapters
+
+    require(
+        isinstance(model, peft.PeftModel), f"`model` is a {type(model).__name__}, not a Transformers or PEFT model."
+    )
+    return ModelWriter(model.get_base_model(), tokenizer, Adapters(model))
+
+
+def _tokenizer_as_trained(module: LightningModule) -> PreTrainedTokenizerBase:
+    tokenizer, data = as_host(module).tokenizer, module.trainer.datamodule  # type: ignore[attr-defined]
+    if (
+        isinstance(data, PromptDataModule)
+        and data.prompt_format.template == "chat"
+        and data.prompt_config.chat_template
+    ):
+        tokenizer = copy(tokenizer)
+        tokenizer.chat_template = data.prompt_config.chat_template
+    return tokenizer

@@ -1,0 +1,118 @@
+"""The `checkpoint-<step>/` folder: a Hugging Face model, the state of training, and a manifest that vouches for both."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from maxent_lightning.errors import UsageError, require
+from maxent_lightning.storage.files import read_json, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TRAINING_STATE = "training.ckpt"
+"""Lightning's checkpoint: a file, or a folder under a strategy that shards it."""
+TRAINER_STATE = "trainer_state.json"
+CONTROLLER_STATE = "controller_state.json"
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+_NOT_THE_MODEL = (
+    *(MANIFEST, TRAINING_STATE, TRAINER_STATE, CONTROLLER_STATE, ".*"),
+    *("*.pt", "*.pth", "training_args.bin", "global_step*", "latest", "zero_to_fp32.py"),  # the original's layout
+)
+
+
+class DamagedCheckpoint(UsageError):
+    """A checkpoint is no longer what was written."""
+
+
+def checkpoint_folder(run: Path, step: int) -> Path:
+    return run / f"checkpoint-{step}"
+
+
+def list_checkpoints(run: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    names = {path: re.fullmatch(r"checkpoint-([0-9]+)", path.name) for path in run.glob("checkpoint-*")}
+    return dict(sorted((int(found[1]), path) for path, found in names.items() if found and path.is_dir()))
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether this package wrote the checkpoint, as against the original MaxEnt-GRPO or another trainer."""
+    return (folder / MANIFEST).exists() or (folder / TRAINING_STATE).exists()
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists()
+
+
+def model_entries(folder: Path) -> list[Path]:
+    """The files and subfolders that make up the model and its tokenizer."""
+    return [path for path in sorted(folder.iterdir()) if _belongs_to_model(path.name)]
+
+
+def write_manifest(folder: Path) -> None:
+    # trainer_state.json is left out because a later validation of the same weights can make them the best.
+    files = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != TRAINER_STATE]
+    digests = {path.relative_to(folder).as_posix(): _digest(path) for path in files}
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": digests})
+
+
+def verify(folder: Path, *, model_only: bool = False) -> None:
+    """Raise `DamagedCheckpoint` unless the folder is whole. With `model_only`, the state of training may be lost."""
+    try:
+        faults = _manifest_faults(folder, model_only) if is_ours(folder) else weight_faults(folder)
+        fault = next(iter(faults), None)
+    except OSError as error:
+        fault = str(error)
+    if fault:
+        raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {fault}.")
+
+
+def weight_faults(folder: Path) -> Iterable[str]:
+    """What is wrong with a Hugging Face folder's weights, as far as their headers show."""
+    if not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):
+        yield "it holds no weights"
+    for index in folder.glob("*.index.json"):
+        try:
+            shards = sorted(set(read_json(index)["weight_map"].values()))
+        except (ValueError, KeyError):
+            yield f"{index.name} cannot be read"
+        else:
+            yield from (f"{name} is missing" for name in shards if not (folder / name).exists())
+    for path in sorted(folder.glob("*.safetensors")):
+        try:
+            with safe_open(path, "numpy") as file:
+                names = file.keys()
+                empty = [name for name in names if 0 in file.get_slice(name).get_shape()]
+        except SafetensorError:
+            yield f"{path.name} cannot be read"
+        else:
+            yield from (f"the tensor {name} in {path.name} is empty" for name in empty)
+
+
+def _manifest_faults(folder: Path, model_only: bool) -> Iterable[str]:
+    for name in [MANIFEST] if model_only else [MANIFEST, TRAINER_STATE]:
+        try:
+            version = read_json(folder / name)["format_version"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            yield f"{name} is missing or cannot be read"
+            return
+        require(version == FORMAT_VERSION, f"{folder} is from a later release. Upgrade maxent-lightning.")
+    for name, digest in read_json(folder / MANIFEST)["sha256"].items():
+        if model_only and not _belongs_to_model(name.split("/")[0]):
+            continue
+        if not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif _digest(folder / name) != digest:
+            yield f"{name} has changed since it was written"
+
+
+def _belongs_to_model(name: str) -> bool:
+    return not any(map(Path(name).match, _NOT_THE_MODEL))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

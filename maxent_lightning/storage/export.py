@@ -1,0 +1,54 @@
+"""From a checkpoint to a folder with only the model in it."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from maxent_lightning.errors import UsageError
+from maxent_lightning.storage import files
+from maxent_lightning.storage.checkpoints import holds_adapter, model_entries, verify
+
+
+def export_checkpoint(checkpoint: Path, target: Path, *, merge_lora: bool, trust_remote_code: bool = False) -> None:
+    verify(checkpoint, model_only=True)
+    files.begin_folder(target)
+    try:
+        with files.writing(target):
+            if merge_lora and holds_adapter(checkpoint):
+                _merge(checkpoint, files.unfinished(target), trust_remote_code)
+            else:
+                copy_entries(model_entries(checkpoint), files.unfinished(target))
+        files.finish_folder(target)
+    finally:
+        files.abandon_folder(target)
+
+
+def copy_entries(entries: list[Path], folder: Path, copy: Callable[..., object] = shutil.copyfile) -> None:
+    for entry in entries:
+        if entry.is_dir():
+            shutil.copytree(entry, folder / entry.name, copy_function=copy)
+        else:
+            copy(entry, folder / entry.name)
+
+
+def _merge(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
+    # Copying a whole model needs none of these, and they take seconds to import.
+    import peft
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from maxent_lightning.parallel import Parallel
+    from maxent_lightning.policy.lora import Adapters
+    from maxent_lightning.storage.model import ModelWriter
+
+    config = peft.PeftConfig.from_pretrained(str(checkpoint))
+    base = config.base_model_name_or_path
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            base, revision=config.revision, dtype="float32", trust_remote_code=trust_remote_code
+        )
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())[:400]
+        raise UsageError(f"Cannot load {base!r}, which the adapter in {checkpoint} belongs to. {reason}") from error
+    writer = ModelWriter(model, tokenizer, Adapters(peft.PeftModel.from_pretrained(model, str(checkpoint))))
+    writer.write(writer.collect(Parallel()), folder)

@@ -1,0 +1,93 @@
+"""Writing so that a reader, or a run that was killed, finds a file or folder either whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from maxent_lightning.errors import RunError
+
+_UNFINISHED = ".unfinished"
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Report a full disk or a missing permission in one line, whichever library ran into it."""
+    try:
+        yield
+    except Exception as error:
+        # torch hides the OSError behind one of its own, and `tokenizers` raises a bare Exception.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        if isinstance(error, RunError) or not (isinstance(cause, OSError) or "os error" in str(cause)):
+            raise
+        raise RunError(f"Cannot write {target}: {cause}") from error
+
+
+def unfinished(target: Path) -> Path:
+    """The hidden sibling under which `target` is written or deleted."""
+    return target.with_name(f".{target.name}{_UNFINISHED}")
+
+
+def begin_folder(target: Path) -> None:
+    with writing(target):
+        abandon_folder(target)
+        unfinished(target).mkdir(parents=True)
+
+
+def finish_folder(target: Path) -> None:
+    """Give the unfinished folder its name, in place of any folder that has it."""
+    draft, previous = unfinished(target), unfinished(target.with_name(f"{target.name}-previous"))
+    with writing(target):
+        for path in [*draft.rglob("*"), draft]:
+            _flush(path)
+        shutil.rmtree(previous, ignore_errors=True)
+        if target.exists():
+            target.rename(previous)
+        draft.rename(target)
+        _flush(target.parent)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def abandon_folder(target: Path) -> None:
+    shutil.rmtree(unfinished(target), ignore_errors=True)
+
+
+def remove_folder(folder: Path) -> None:
+    with writing(folder):
+        abandon_folder(folder)
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            shutil.rmtree(folder.rename(unfinished(folder)))
+
+
+def remove_unfinished_folders(parent: Path) -> None:
+    for folder in parent.glob(f".*{_UNFINISHED}"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path):
+        unfinished(path).write_text(text, encoding="utf-8", newline="")
+        _flush(unfinished(path))
+        unfinished(path).replace(path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def _flush(path: Path) -> None:
+    """Without this, a power cut can keep a rename and lose the contents."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

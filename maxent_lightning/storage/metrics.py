@@ -1,0 +1,67 @@
+"""`metrics.csv`: one row for each step, and an empty cell where a metric was not taken."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from maxent_lightning.storage.files import write_text, writing
+
+METRICS = "metrics.csv"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+class MetricsTable:
+    """The metrics of a run by step, and the means to keep a file equal to them at the cost of one row a write."""
+
+    def __init__(self, text: str = "") -> None:
+        """`text` is what `to_csv` gave. A last line that was cut short is left out."""
+        self.rows: dict[int, dict[str, float]] = {}
+        self._names: set[str] = set()
+        self._last_written: tuple[int, int] | None = None
+        """The step of the file's last row and the byte at which it starts; None if the file must be written anew."""
+        for cells in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")):
+            step = int(cells.pop("step"))
+            self.add(step, {name.removeprefix("'"): float(cell) for name, cell in cells.items() if cell})
+
+    @classmethod
+    def read(cls, path: Path) -> "MetricsTable":
+        return cls(path.read_text(encoding="utf-8-sig") if path.exists() else "")
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        values = {name: float(value) for name, value in metrics.items() if name != "step"}
+        if not values:
+            return
+        if values.keys() - self._names or (self._last_written and step < self._last_written[0]):
+            self._last_written = None
+        self._names |= values.keys()
+        self.rows.setdefault(step, {}).update(values)
+
+    def to_csv(self) -> str:
+        # A spreadsheet would take a metric's name that starts with one of these for a formula.
+        header = ["step", *(f"'{name}" if name.startswith(_FORMULA_STARTS) else name for name in sorted(self._names))]
+        return _line(header) + "".join(map(self._row, sorted(self.rows)))
+
+    def write(self, path: Path) -> None:
+        """Bring the file up to date. Call it after each `add`, or for the first time after any number of them."""
+        last = next(reversed(self.rows), None)
+        if last is None or self._last_written is None or not path.exists():
+            self.rows = dict(sorted(self.rows.items()))
+            write_text(path, self.to_csv())
+            last = max(self.rows, default=None)
+            self._last_written = None if last is None else (last, path.stat().st_size - len(self._row(last)))
+            return
+        step, start = self._last_written
+        with writing(path), path.open("r+b") as file:
+            self._last_written = last, file.seek(start) if last == step else file.seek(0, io.SEEK_END)
+            file.write(self._row(last).encode())
+            file.truncate()
+
+    def _row(self, step: int) -> str:
+        return _line([step, *(self.rows[step].get(name, "") for name in sorted(self._names))])
+
+
+def _line(cells: Iterable[object]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().removesuffix("\r\n") + "\n"

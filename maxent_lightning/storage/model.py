@@ -1,0 +1,74 @@
+"""Writing a model in training, however it is sharded, as a folder that `from_pretrained` loads."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from maxent_lightning.errors import RunError
+from maxent_lightning.parallel import Parallel
+from maxent_lightning.storage.checkpoints import weight_faults
+
+if TYPE_CHECKING:
+    from maxent_lightning.policy.lora import Adapters
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    """All ranks `collect` the weights, and then rank 0 alone can `write` them."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    adapters: "Adapters | None" = None
+    merge_lora: bool = True
+    base_revision: str | None = None
+    """Of the model that the adapters belong to."""
+
+    def collect(self, parallel: Parallel) -> dict[str, Tensor]:
+        """The weights to write, on the CPU of rank 0. The other ranks get none."""
+        weights: Iterable[tuple[str, Tensor]] = parallel.whole_weights(self.model)
+        if self.adapters and self.merge_lora:
+            weights = self.adapters.merged(weights)
+        elif self.adapters:
+            weights = ((name, tensor) for name, tensor in weights if ".lora_" in name or ".modules_to_save." in name)
+        tied = dict(self.model.named_parameters(remove_duplicate=False)).keys() - dict(self.model.named_parameters())
+        is_writer = parallel.rank == 0
+        return {name: each.detach().to("cpu", copy=True) for name, each in weights if is_writer and name not in tied}
+
+    def write(self, weights: dict[str, Tensor], folder: Path) -> None:
+        if self.adapters and not self.merge_lora:
+            self._write_adapter(self.adapters, weights, folder)
+        else:
+            self._write_whole(weights, folder)
+        self.tokenizer.save_pretrained(folder)
+        for fault in weight_faults(folder):
+            raise RunError(f"The model was not saved whole: {fault}.")
+
+    def _write_whole(self, weights: dict[str, Tensor], folder: Path) -> None:
+        model, dtype = self.model, next(each.dtype for each in weights.values() if each.is_floating_point())
+        # Transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            model.save_pretrained(folder, state_dict=weights)
+        finally:
+            model.generation_config = generation
+        generation.to_json_file(folder / "generation_config.json")
+        config = deepcopy(model.config)
+        config.dtype = dtype  # under ZeRO, the live weights have fewer bits than the masters that were gathered
+        config.save_pretrained(folder)
+
+    def _write_adapter(self, adapters: "Adapters", weights: dict[str, Tensor], folder: Path) -> None:
+        from peft import get_peft_model_state_dict  # peft takes seconds to import
+
+        named = {f"base_model.model.{name}": tensor for name, tensor in weights.items()}
+        stored = get_peft_model_state_dict(adapters.peft_model, named, save_embedding_layers=False)
+        save_file(stored, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+        config, base = adapters.peft_model.active_peft_config, self.model.name_or_path
+        base = str(Path(base).resolve()) if base and Path(base).is_dir() else base
+        revision = self.base_revision or config.revision
+        replace(config, base_model_name_or_path=base, revision=revision, inference_mode=True).save_pretrained(folder)

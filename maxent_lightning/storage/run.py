@@ -1,0 +1,83 @@
+"""A run's directory: what is in it, which checkpoint to go on from, and making room for a new run."""
+
+import logging
+import shutil
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from maxent_lightning.errors import UsageError, require
+from maxent_lightning.storage import files
+from maxent_lightning.storage.checkpoints import (
+    TRAINER_STATE,
+    DamagedCheckpoint,
+    checkpoint_folder,
+    list_checkpoints,
+    verify,
+)
+from maxent_lightning.storage.metrics import METRICS, MetricsTable
+
+log = logging.getLogger(__name__)
+
+FINAL = "final"
+AVERAGED = "averaged"
+CONFIG = "config.yaml"
+
+
+def require_writable(run: Path) -> None:
+    try:
+        run.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=run).close()
+    except OSError as error:
+        raise UsageError(f"trainer.default_root_dir: cannot write to {run}: {error.strerror}.") from error
+
+
+def saved_models(run: Path) -> list[Path]:
+    return [*list_checkpoints(run).values(), *filter(Path.exists, [run / AVERAGED, run / FINAL])]
+
+
+def has_trained(run: Path) -> bool:
+    """Whether `metrics.csv` records any step. A run that failed sooner has left nothing worth keeping."""
+    try:
+        return any(MetricsTable.read(run / METRICS).rows)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return True  # someone else's file
+
+
+def last_checkpoint(run: Path) -> Path | None:
+    """The newest checkpoint that is whole."""
+    faults = []
+    for folder in reversed(list_checkpoints(run).values()):
+        try:
+            verify(folder)
+        except DamagedCheckpoint as fault:
+            faults.append(str(fault))
+        else:
+            for message in faults:
+                log.warning("%s Using %s instead.", message, folder.name)
+            return folder
+    require(not faults, f"No checkpoint in {run} is whole. {' '.join(faults)}")
+    return None
+
+
+def best_checkpoint(run: Path) -> Path:
+    last = last_checkpoint(run)
+    state = files.read_json(last / TRAINER_STATE) if last and (last / TRAINER_STATE).exists() else {}
+    require(state.get("best_global_step"), f"{run} records no best checkpoint. Train with checkpoint.monitor.")
+    here = checkpoint_folder(run, state["best_global_step"])
+    return here if here.exists() else Path(state["best_model_checkpoint"])
+
+
+def set_aside_after(run: Path, step: int) -> None:
+    """When a run goes on from an earlier checkpoint, keep what followed it, but out of the way."""
+    later = [folder for each, folder in list_checkpoints(run).items() if each > step]
+    if not later:
+        return
+    aside = next(folder for number in count(1) if not (folder := run / f"superseded-{number}").exists())
+    with files.writing(aside):
+        aside.mkdir()
+        for record in filter(Path.exists, [run / METRICS, run / CONFIG]):
+            shutil.copy(record, aside)
+        for folder in filter(Path.exists, [run / FINAL, run / AVERAGED, *later]):
+            folder.rename(aside / folder.name)
+    log.warning("Moved what came after step %d to %s.", step, aside)
