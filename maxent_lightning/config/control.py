@@ -131,6 +131,8 @@ class ControlConfig:
             unused(self.tau, f"{_SECTION}.tau", ["learning_rate", "warmup_steps"], "under the meta controller")
         elif self.tau:
             require(self.tau.learning_rate, f"{_SECTION}.tau.learning_rate must be above 0.")
+        if not (self.watches_kl or self.tau):
+            unused(self, _SECTION, ["reset_on_resume"], "without a controller")
 
     @property
     def watches_kl(self) -> bool:

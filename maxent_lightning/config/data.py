@@ -32,6 +32,8 @@ class SourceConfig:
     """The column of questions or chat messages; dots reach into nested columns. By default the obvious one."""
     answer_column: str | None = None
     """The column of gold answers, which rewards receive as `answer`. By default the obvious one, if any."""
+    question_template: str | None = None
+    """A Jinja template that builds the question from `question`, the prompt column, and the row's other columns."""
     columns: list[str] | None = None
     """The other columns that rewards receive. By default all."""
     weight: float = 1.0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.data.columns import Columns
 from maxent_lightning.data.notices import warn
+from maxent_lightning.data.questions import QuestionTemplate
 from maxent_lightning.data.sources import VALIDATION_SPLITS, Source, as_source_config
 from maxent_lightning.data.store import PromptStore
 from maxent_lightning.data.templates import Content, PromptFormat
@@ -61,6 +62,7 @@ class _Reader:
         self._source = source
         self._columns = columns
         self._format = prompt_format
+        self._question = QuestionTemplate(source.config.question_template, source.label)
         self._too_long = f"the prompt is longer than data.prompt.max_length ({prompt_format.config.max_length} tokens)"
         self._kept = 0
         self._counts: Counter[tuple[str, str]] = Counter()  # by outcome and reason
@@ -75,7 +77,7 @@ class _Reader:
         for number, row in rows:
             try:
                 content, columns = self._columns.split(row)
-                content = self._without_reply(number, content)
+                content = self._question.build(self._without_reply(number, content), columns)
                 texts.append(self._format.render(content))
                 parts.append((number, content, columns))
             except UsageError as error:
