@@ -47,12 +47,13 @@ def attention(
 ) -> Tensor:
     """Attention over [B, heads, length, D], with an additive bias [B, 1, queries, keys] or else causal."""
     repeats = query.shape[1] // key.shape[1]
-    if bias is None and softcap is None:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=repeats > 1)
-    if repeats > 1:  # with a bias, enable_gqa would send CUDA to its slowest kernel
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    # CUDA has a fast kernel for shared KV heads only in 16 bits and without a bias.
+    can_share = softcap is None and (query.is_cpu or (bias is None and query.dtype != torch.float32))
+    if repeats > 1 and not can_share:
+        key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
     if softcap is None:
-        return F.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scale)
+        options: dict[str, Any] = {"is_causal": bias is None, "scale": scale, "enable_gqa": repeats > 1}
+        return F.scaled_dot_product_attention(query, key, value, bias, **options)
     scores = (query @ key.mT).float() * (scale or query.shape[-1] ** -0.5)
     if bias is None:
         bias = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)

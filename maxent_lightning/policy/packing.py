@@ -1,4 +1,4 @@
-"""Arranging prompts and completions for one forward pass. A sequence that occurs twice is computed once."""
+"""Arranging prompts and completions for one forward pass."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -47,25 +47,25 @@ def by_prompt(pairs: Iterable[Pair]) -> dict[Tokens, list[Pair]]:
 
 
 def pack(pairs: Sequence[Pair], device: torch.device, *, feed_last: bool = False) -> tuple[Inputs, Places]:
-    """One flat row without padding. A completion's last token predicts nothing, so it is fed only on request."""
-    token_ids: list[int] = []
-    positions: list[int] = []
+    """One flat row without padding, in which texts share whatever they begin with: a system message, a prompt, the
+    first words of an answer. A completion's last token predicts nothing, so it is fed only on request.
+    """
+    tree: dict[tuple[int, int, int], int] = {}  # from (token, position, place of the token before) to place
 
-    def append(tokens: Tokens, first_position: int) -> range:
-        token_ids.extend(tokens)
-        positions.extend(range(first_position, first_position + len(tokens)))
-        return range(len(token_ids) - len(tokens), len(token_ids))
+    def extend(path: list[int], tokens: Tokens) -> list[int]:
+        path = path.copy()
+        for token in tokens:
+            path.append(tree.setdefault((token, len(path), path[-1] if path else -1), len(tree)))
+        return path
 
     groups: list[Line] = []
     places: Places = {}
     for prompt, members in by_prompt(pairs).items():
-        group = [append(prompt, 0)]
-        for pair in members:
-            group.append(append(_fed(pair, feed_last), len(prompt)))
-            places[pair] = [*group[0], *group[-1]]
-        groups.append(group)
-    flat_ids, flat_positions = torch.tensor([token_ids, positions], device=device)
-    return Inputs.flat(flat_ids, flat_positions, SharedPromptLayout(groups, flat_positions)), places
+        stem = extend([], prompt)
+        places |= {pair: extend(stem, _fed(pair, feed_last)) for pair in members}
+        groups.append([stem, *(places[pair][len(stem) :] for pair in members)])
+    token_ids, positions, _ = torch.tensor(list(zip(*tree, strict=True)), device=device)
+    return Inputs.flat(token_ids, positions, SharedPromptLayout(groups, positions)), places
 
 
 def pad(pairs: Sequence[Pair], device: torch.device, *, feed_last: bool = False) -> tuple[Inputs, Places]:

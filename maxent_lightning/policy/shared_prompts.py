@@ -1,4 +1,4 @@
-"""Attention for a flat row in which each prompt stands once, followed by all of its completions.
+"""Attention for a flat row of tokens in which each prompt stands once, however many completions it has.
 
 Only attention needs to know whose token is whose. It gathers *lines*, each a prompt with one completion, which is
 ordinary causal attention, or with several short ones, which a mask keeps apart. Lines of similar length run as a batch.
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from maxent_lightning.policy.attention import Layout, Rule, as_bias, attention
 
-Line = list[range]
+Line = list[list[int]]
 """Places in the flat row: a prompt's, then those of some of its completions."""
 
 _SHORT_LINE_TOKENS = 32
@@ -26,7 +26,7 @@ class SharedPromptLayout(Layout):
         lines = [line for group in groups for line in _split(group)]
         self._blocks = [_Block(batch, positions) for batch in _batches(lines)]
         places = np.concatenate([block.places.ravel() for block in self._blocks])
-        # Padding is -1, which sorts first. A prompt stands in several lines, and any of its copies will do.
+        # Padding is -1, which sorts first. A shared token stands in several lines, and any of its copies will do.
         values, first_copies = np.unique(places, return_index=True)
         self._gather = torch.from_numpy(places.clip(min=0)).to(positions.device)
         self._scatter = torch.from_numpy(first_copies[values >= 0]).to(positions.device)
@@ -52,7 +52,7 @@ class _Block:
         self.places = np.full((len(lines), -(-_length(lines[0]) // 8) * 8), -1)
         self._owners = self.places.copy()  # 0 for the prompt, 1 for the first completion, and so on
         for row, line in enumerate(lines):
-            self.places[row, : _length(line)] = np.concatenate([np.arange(span.start, span.stop) for span in line])
+            self.places[row, : _length(line)] = np.concatenate(line)
             self._owners[row, : _length(line)] = np.repeat(np.arange(len(line)), [len(span) for span in line])
 
     def bias(self, rule: Rule, dtype: torch.dtype) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The built-in sampler, which draws from the model in training."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import get_args
 
 import torch
@@ -15,6 +16,7 @@ from maxent_lightning.rollout import Completion
 from maxent_lightning.sampling.cache import Cache, aligned
 from maxent_lightning.sampling.continuous import ContinuousBatch
 from maxent_lightning.sampling.drafts import Drafts
+from maxent_lightning.sampling.linears import decoding_weights
 from maxent_lightning.sampling.sampler import Listener, Request, Sampler, Source
 from maxent_lightning.sampling.unshared import sample_unshared
 
@@ -46,7 +48,9 @@ class BuiltinSampler(Sampler):
             if not policy.shares_prompts:
                 sample_unshared(policy, drafts)
             elif requests:
-                ContinuousBatch(policy, drafts, self._cache(policy, drafts)).run()
+                is_whole = policy is not source.policy or not source.parallel.is_sharded
+                with decoding_weights(policy.model, generation.max_completion_length) if is_whole else nullcontext():
+                    ContinuousBatch(policy, drafts, self._cache(policy, drafts)).run()
         return drafts.completions()
 
     def _cache(self, policy: Policy, drafts: Drafts) -> Cache:

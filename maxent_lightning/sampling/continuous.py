@@ -21,6 +21,9 @@ class _Prefilled:
 
     drafts: list[Draft]
     states: list[Tensor]
+    """The keys and values of the whole pass that read it."""
+    places: Tensor
+    """[prompt tokens] its own among them."""
     logits: Tensor
     """[V] for the first token."""
 
@@ -54,7 +57,8 @@ class ContinuousBatch:
                 self._prefill(free)
             group = self._waiting[0]
             admitted, group.drafts = group.drafts[:free], group.drafts[free:]
-            self._cache.start(slice(len(self._running), len(self._running) + len(admitted)), group.states)
+            slots = slice(len(self._running), len(self._running) + len(admitted))
+            self._cache.start(slots, [states[group.places] for states in group.states])
             self._running += admitted
             logits.append(group.logits.expand(len(admitted), -1))
             if not group.drafts:
@@ -72,10 +76,10 @@ class ContinuousBatch:
         inputs, places = pack(pairs, self._policy.device)
         assert inputs.layout is not None
         inputs.layout = recorder = RecordingLayout(inputs.layout)
-        spans = [slice(places[pair][0], places[pair][-1] + 1) for pair in pairs]
-        logits = self._policy(inputs, lambda hidden, head: head.logits(hidden[[span.stop - 1 for span in spans]]))
-        for group, span, first_logits in zip(groups, spans, logits, strict=True):
-            self._waiting.append(_Prefilled(group, [states[span] for states in recorder.states], first_logits))
+        logits = self._policy(inputs, lambda hidden, head: head.logits(hidden[[places[pair][-1] for pair in pairs]]))
+        for group, pair, first_logits in zip(groups, pairs, logits, strict=True):
+            index = torch.tensor(places[pair], device=logits.device)
+            self._waiting.append(_Prefilled(group, recorder.states, index, first_logits))
 
     def _release(self) -> None:
         """Drop the rows that have ended. The last rows move into their slots, so that the rest stay where they are."""

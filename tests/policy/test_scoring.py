@@ -14,7 +14,7 @@ UNSHARED = {"lfm2", "mamba"}
 
 
 def random_rows(seed=0):
-    """Groups with short completions, long ones, a duplicate and a single token: every way that lines are batched."""
+    """Short completions, long ones, a single token, shared beginnings and a duplicate: every way that rows are packed."""
     rng = random.Random(seed)
 
     def tokens(count):
@@ -24,7 +24,9 @@ def random_rows(seed=0):
     for prompt_length, lengths in [(9, [3, 1, 7, 40]), (1, [36, 35]), (20, [2, 2, 33])]:
         prompts += [tokens(prompt_length)] * len(lengths)
         completions += [tokens(length) for length in lengths]
-    return [*prompts, prompts[0]], [*completions, completions[0]]
+    prompts += [prompts[0][:4] + tokens(3), prompts[0], prompts[0]]
+    completions += [tokens(5), completions[3][:10] + tokens(4), completions[0]]
+    return prompts, completions
 
 
 def mixed(logprobs, entropy):
@@ -92,11 +94,12 @@ def test_under_bf16_autocast(architecture):
     assert_same_vector(gradient(mixed(ours.logprobs, ours.entropy), model), gradient(mixed(*plain), model), 0.05)
 
 
-def test_no_padding_and_no_prompt_is_computed_twice():
+def test_no_padding_and_no_shared_beginning_is_computed_twice():
     policy, (prompts, completions), fed = Policy(tiny_model(), VOCAB), random_rows(), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     score(policy, prompts, completions)
-    assert fed == [9 + 1 + 20 + sum(len(completion) - 1 for completion in completions[:-1])]
+    texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+    assert fed == [len({tuple(text[:length]) for text in texts for length in range(1, len(text))})]
 
 
 def saved_for_backward(policy, prompts, completions):

@@ -157,3 +157,19 @@ def test_broken_weights_are_named(tokenizer):
     policy.model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(RunError, match="logits are not finite"):
         sample(policy, tokenizer, UNEVEN)
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "phi", "mixtral"])
+def test_long_completions_use_packed_weights_for_the_same_scores(architecture, tokenizer):
+    model, in_use = tiny_model(architecture), []
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data = torch.linspace(-0.5, 0.5, len(weight))
+    policy = Policy(model, len(tokenizer))
+    hook = model.lm_head.register_forward_hook(lambda layer, *_: in_use.append("forward" in vars(layer)))
+    completion = sample(policy, tokenizer, GenerationConfig(2, 40))[0][0]
+    hook.remove()
+    expected, _ = plain_scores(model, PROMPTS[:1], [completion.token_ids], len(tokenizer))
+    assert completion.logprobs == pytest.approx(expected[0].tolist(), abs=2e-4)
+    assert set(in_use) == {torch.backends.mkldnn.is_available()}
+    assert not any("forward" in vars(module) for module in model.modules())
