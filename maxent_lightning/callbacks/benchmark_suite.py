@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
-from time import monotonic
-from typing import Literal
+from typing import Literal, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -17,20 +16,20 @@ from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.config.rewards import RewardConfig
 from maxent_lightning.errors import RunError, require
 from maxent_lightning.evaluation import terminal
-from maxent_lightning.evaluation.benchmarks import SUITE, benchmark_sources
-from maxent_lightning.evaluation.drawing import Drawing, evaluating
-from maxent_lightning.evaluation.results import StepResults, prompt_record, results_folder
+from maxent_lightning.evaluation.benchmarks import SUITE, Attempt, benchmark_sources
+from maxent_lightning.evaluation.drawing import Drawing
+from maxent_lightning.evaluation.evaluator import Evaluator
+from maxent_lightning.evaluation.results import StepResults, results_folder
 from maxent_lightning.evaluation.run import data_of
 from maxent_lightning.evaluation.schedule import Schedule
 from maxent_lightning.evaluation.scheduled import ScheduledCallback
 from maxent_lightning.evaluation.sets import Sets, check_rewards, load_sets, longest_prompt, model_context
 from maxent_lightning.rewards import RewardSet
-from maxent_lightning.rollout import Prompt
-from maxent_lightning.sampling.actor import Actor
 
 log = logging.getLogger(__name__)
 _SECTION, _SUITE, _AFTER_TRAINING = "benchmark_suite", "paper_eval", "benchmarks"
-_TEMPLATES = ("chat", "no", "qwen_math", "qwen_boxed", "r1")
+_Template = Literal["chat", "no", "qwen_math", "qwen_boxed", "r1"]
+_TEMPLATES = get_args(_Template)
 
 
 class BenchmarkSuite(ScheduledCallback):
@@ -83,15 +82,13 @@ class BenchmarkSuite(ScheduledCallback):
         super().__init__()
         self.enabled, self.tasks, self.after_training = enabled, tasks, after_training
         self.before_training, self.data_dir, self.limit = before_training, data_dir, limit
-        self.template = "no" if template is False else template  # YAML reads an unquoted `no` as false
+        self.template: _Template | None = "no" if template is False else template  # YAML reads a bare `no` as false
         self.rewards, self.max_completion_length, self.context_length = rewards, max_completion_length, context_length
         self.samples, self.temperature, self.top_p, self.batch_size = samples, temperature, top_p, batch_size
         self.results_dir, self.timeout, self.fail_on_error = results_dir, timeout, fail_on_error
         self._runs_suite = tasks is not None if enabled is None else enabled
         self._check_settings()
         self._sets: dict[str, Sets] = {}
-        self._drawings: list[Drawing] = []
-        self._turned_validation_on = False
 
     def _check_settings(self) -> None:
         at_least(1, _SECTION, limit=self.limit, samples=self.samples, batch_size=self.batch_size)
@@ -113,30 +110,30 @@ class BenchmarkSuite(ScheduledCallback):
                 f"{_SECTION}.{name} is set, but the suite is off. Set {_SECTION}.enabled.",
             )
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage not in ("fit", "validate") or not (self._runs_suite or self.after_training):
-            return
+    def _prepare(self, trainer: Trainer, module: LightningModule) -> dict[str, Schedule]:
+        if not (self._runs_suite or self.after_training):
+            return {}
         prompt = self._prompt_config(trainer)
         grader = "seed_paper_answer_tag_accuracy_math" if prompt.template == "r1" else "seed_paper_boxed_accuracy_math"
         rewards = RewardSet(self.rewards or RewardConfig([grader]))
         sampled = GenerationConfig(self.samples or 1, self.max_completion_length, self.temperature, self.top_p)
         generations = [sampled.greedy(), sampled] if self.samples else [sampled.greedy()]
         self._drawings = [Drawing(each, rewards, self.batch_size, 0, self.context_length) for each in generations]
-        self._schedules = {}
+        schedules = {}
         if self._runs_suite:
-            self._sets[_SUITE] = self._load(pl_module, "tasks", self.tasks or SUITE, prompt)
-            self._schedules[_SUITE] = Schedule(self.before_training)
+            self._sets[_SUITE] = self._load(module, "tasks", self.tasks or SUITE, prompt)
+            schedules[_SUITE] = Schedule(self.before_training)
         if self.after_training:
-            self._sets[_AFTER_TRAINING] = self._load(pl_module, "after_training", self.after_training, prompt)
-            self._schedules[_AFTER_TRAINING] = Schedule(on_interval=False)
-        if stage == "validate" and trainer.limit_val_batches == 0:
-            trainer.limit_val_batches, self._turned_validation_on = 1.0, True  # or else Lightning calls no hook
+            self._sets[_AFTER_TRAINING] = self._load(module, "after_training", self.after_training, prompt)
+            schedules[_AFTER_TRAINING] = Schedule(on_interval=False)
+        return schedules
 
     def _prompt_config(self, trainer: Trainer) -> PromptConfig:
         """No problem is dropped or cut for its length, which would change what the scores mean."""
         of_training = data.prompt_config if (data := data_of(trainer)) else PromptConfig()
-        is_same = self.template in (None, of_training.template)
-        return replace(of_training if is_same else PromptConfig(self.template), max_length=sys.maxsize)  # type: ignore[arg-type]
+        if self.template is None or self.template == of_training.template:
+            return replace(of_training, max_length=sys.maxsize)
+        return PromptConfig(self.template, max_length=sys.maxsize)
 
     def _load(
         self, module: LightningModule, setting: str, entries: Sequence[SourceConfig | str], prompt: PromptConfig
@@ -166,63 +163,30 @@ class BenchmarkSuite(ScheduledCallback):
         inside = [part for part in folder.relative_to(root).parts[1:] if part != _SUITE]
         return Path(self.results_dir).expanduser().joinpath(root.resolve().name, *inside)
 
-    def _evaluate(self, trainer: Trainer, module: LightningModule, job: str) -> dict[str, float]:
+    def _evaluate(self, evaluator: Evaluator, job: str) -> dict[str, float]:
         try:
-            with evaluating(trainer, module) as actor:
-                return self._run(trainer, actor, job)
+            return self._run(evaluator, job)
         except RunError as error:
             if self.fail_on_error:
                 raise
-            if trainer.is_global_zero:
-                log.warning("The benchmarks failed at step %d: %s", trainer.global_step, error)
+            if evaluator.trainer.is_global_zero:
+                log.warning("Step %d has no %s scores. %s", evaluator.step, job, error)
             return {f"{job}/ok": 0.0}
 
-    def _run(self, trainer: Trainer, actor: Actor, job: str) -> dict[str, float]:
-        started, sets = monotonic(), self._sets[job]
-        results = StepResults(self._folder(trainer, job), trainer.global_step, actor.parallel)
-        greedy, *sampled = (
-            {name: self._solve(trainer, actor, drawing, name, sets[name], results, started) for name in sets}
-            for drawing in self._drawings
-        )
-        metrics = {name: fmean(shares) for name, shares in greedy.items()}
+    def _run(self, evaluator: Evaluator, job: str) -> dict[str, float]:
+        results = StepResults(self._folder(evaluator.trainer, job), evaluator.step, evaluator.actor.parallel)
+        attempt = Attempt(evaluator, self._sets[job], results, self.timeout)
+        greedy, *sampled = (attempt.solve(drawing) for drawing in self._drawings)
+        metrics = {task: fmean(shares) for task, shares in greedy.items()}
         metrics["avg"] = fmean(metrics.values())
-        terminal.announce(trainer, {f"{job}/{name}": value for name, value in metrics.items()})
+        terminal.announce(
+            evaluator.trainer, evaluator.step, {f"{job}/{name}": value for name, value in metrics.items()}
+        )
         for by_task in sampled:
             for kind, of_problem in ((f"pass_at_{self.samples}", bool), (f"mean_at_{self.samples}", float)):
-                scores = {f"{kind}/{name}": fmean(map(of_problem, shares)) for name, shares in by_task.items()}
+                scores = {f"{kind}/{task}": fmean(map(of_problem, shares)) for task, shares in by_task.items()}
                 metrics |= scores | {f"{kind}_avg": fmean(scores.values())}
-        metrics |= {"ok": 1.0, "time/total": monotonic() - started}
-        metrics = {f"{job}/{name}": value for name, value in metrics.items()}
+        metrics |= {**attempt.faults, "ok": 1.0, "time/total": attempt.seconds}
+        metrics = {f"{job}/{name}": float(value) for name, value in metrics.items()}
         results.finish(metrics, {each.decoding: asdict(each.generation) for each in self._drawings})
         return metrics
-
-    def _solve(
-        self,
-        trainer: Trainer,
-        actor: Actor,
-        drawing: Drawing,
-        task: str,
-        prompts: Sequence[Prompt],
-        results: StepResults,
-        started: float,
-    ) -> list[float]:
-        """The share of each problem's completions that are correct."""
-        shares: list[float] = []
-        for drawn in drawing.batches(trainer, actor, task, prompts):
-            results.add(
-                prompt_record(task, index, drawing.decoding, group, with_text=True)
-                for index, group in enumerate(drawn.groups, len(shares))
-            )
-            shares += [fmean(grade.correct for grade in group.grades) for group in drawn.groups]
-            if any(actor.parallel.gather(lambda: monotonic() - started > self.timeout)):
-                raise RunError(f"They ran past {_SECTION}.timeout ({self.timeout:g} s), in {task}.")
-        return shares
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for drawing in self._drawings:
-            drawing.rewards.close()
-        if self._turned_validation_on:
-            trainer.limit_val_batches, self._turned_validation_on = 0, False
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "fit")

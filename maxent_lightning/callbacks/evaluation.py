@@ -13,7 +13,8 @@ from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.config.rewards import RewardConfig
 from maxent_lightning.errors import require
 from maxent_lightning.evaluation import terminal
-from maxent_lightning.evaluation.drawing import Drawing, evaluating
+from maxent_lightning.evaluation.drawing import Drawing
+from maxent_lightning.evaluation.evaluator import Evaluator
 from maxent_lightning.evaluation.results import StepResults, prompt_record, results_folder
 from maxent_lightning.evaluation.run import data_of, run_of
 from maxent_lightning.evaluation.schedule import Schedule
@@ -22,7 +23,6 @@ from maxent_lightning.evaluation.sets import Sets, as_sources, check_rewards, lo
 from maxent_lightning.evaluation.tally import Tally
 from maxent_lightning.evaluation.tokens import score_tokens
 from maxent_lightning.rewards import RewardSet
-from maxent_lightning.sampling.actor import Actor
 
 if TYPE_CHECKING:
     from maxent_lightning.data.module import Sources
@@ -81,7 +81,6 @@ class Evaluation(ScheduledCallback):
         self.batch_size, self.keep_text, self.seed = batch_size, keep_text, seed
         self._check_settings()
         self._sets: Sets = {}
-        self._drawings: list[Drawing] = []
         self._before: dict[str, float] = {}
         self._latest: dict[str, float] = {}
 
@@ -102,21 +101,19 @@ class Evaluation(ScheduledCallback):
             "In place of evaluation.generation.top_k 1, set evaluation.decoding to greedy.",
         )
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage not in ("fit", "validate"):
-            return
-        if stage == "fit" and trainer.global_step == 0:
+    def _prepare(self, trainer: Trainer, module: LightningModule) -> dict[str, Schedule]:
+        if trainer.global_step == 0:
             self._before, self._latest = {}, {}
-        self._sets = self._find_sets(trainer, pl_module)
-        self._schedules = {_JOB: Schedule(self.before_training, at_end=self.at_end)} if self._sets else {}
+        self._sets = self._find_sets(trainer, module)
         if not self._sets:
-            return
-        run = run_of(pl_module)
+            return {}
+        run = run_of(module)
         rewards = RewardSet(self.rewards or (run.config.rewards if run else RewardConfig()))
         generation = self._generation(run.config.generation if run else GenerationConfig())
-        self._check_sets(pl_module, rewards, generation)
+        self._check_sets(module, rewards, generation)
         drawings = [Drawing(each, rewards, self.batch_size, self.seed) for each in (generation, generation.greedy())]
         self._drawings = [each for each in drawings if self.decoding in (each.decoding, "both")]
+        return {_JOB: Schedule(self.before_training, at_end=self.at_end)}
 
     def _find_sets(self, trainer: Trainer, module: LightningModule) -> Sets:
         data, limit = data_of(trainer), trainer.limit_val_batches
@@ -164,26 +161,26 @@ class Evaluation(ScheduledCallback):
     def _folder(self, trainer: Trainer, job: str) -> Path:
         return results_folder(trainer, job)
 
-    def _evaluate(self, trainer: Trainer, module: LightningModule, job: str) -> dict[str, float]:
-        started, metrics = time.perf_counter(), {}
-        with evaluating(trainer, module) as actor:
-            results = StepResults(self._folder(trainer, job), trainer.global_step, actor.parallel)
-            for drawing in self._drawings:
-                metrics |= self._measure(trainer, actor, drawing, results)
+    def _evaluate(self, evaluator: Evaluator, job: str) -> dict[str, float]:
+        trainer, step, started = evaluator.trainer, evaluator.step, time.perf_counter()
+        results = StepResults(self._folder(trainer, job), step, evaluator.actor.parallel)
+        metrics: dict[str, float] = {}
+        for drawing in self._drawings:
+            metrics |= self._measure(evaluator, drawing, results)
         metrics[f"{job}/time/total"] = time.perf_counter() - started
         results.finish(metrics, {each.decoding: asdict(each.generation) for each in self._drawings})
         headline = {name: metrics[name] for name in self._headline_names() if name in metrics}
-        terminal.announce(trainer, headline)
+        terminal.announce(trainer, step, headline)
         if trainer.state.fn == "fit":
-            self._before, self._latest = (headline, {}) if trainer.global_step == 0 else (self._before, headline)
+            self._before, self._latest = (headline, {}) if step == 0 else (self._before, headline)
         return metrics
 
-    def _measure(self, trainer: Trainer, actor: Actor, drawing: Drawing, results: StepResults) -> dict[str, float]:
+    def _measure(self, evaluator: Evaluator, drawing: Drawing, results: StepResults) -> dict[str, float]:
         """One pass over every set."""
-        run, ks = run_of(trainer.lightning_module), self._ks(drawing)
+        actor, run, ks = evaluator.actor, run_of(evaluator.trainer.lightning_module), self._ks(drawing)
         overall, by_set = Tally(), {name: Tally() for name in self._sets}
         for name, prompts in self._sets.items():
-            for number, drawn in enumerate(drawing.batches(trainer, actor, name, prompts)):
+            for number, drawn in enumerate(evaluator.batches(drawing, name, prompts)):
                 scores = score_tokens(drawn.groups, actor, run.learner if run else None, drawing.generation.temperature)
                 for tally in (overall, by_set[name]):
                     tally.faults.update(drawn.counts)
@@ -212,16 +209,10 @@ class Evaluation(ScheduledCallback):
         return [f"{_JOB}/{name}" for name in (*names, "greedy/pass_at_1")]
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_end(trainer, pl_module)
         is_current = self._schedules and self._schedules[_JOB].last_step == trainer.global_step
         if is_current and self._before and self._latest and trainer.is_global_zero:
             terminal.print_comparison(self._before, self._latest, trainer.global_step)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        for drawing in self._drawings:
-            drawing.rewards.close()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"before": self._before, "latest": self._latest} if self._schedules else {}

@@ -21,7 +21,7 @@ class KeepWandbId(Callback):
         self._id: str | None = None
 
     def prepare_resume(self, trainer: Trainer) -> None:
-        """Call this before `fit(ckpt_path=...)` to open the run last made in `default_root_dir` from the start.
+        """Call this before `fit(ckpt_path=...)` to open the run last saved in `default_root_dir` from the start.
 
         Lightning starts its loggers before it reads a checkpoint or calls any hook. Without this call, that leaves an
         empty run behind, which is closed as soon as the checkpoint names the right one.
@@ -40,6 +40,9 @@ class KeepWandbId(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if logger := _logger(trainer):
             self._id = logger.experiment.id
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._id is not None:
             folder = Path(trainer.default_root_dir)
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f".{_FILE}").write_text(json.dumps(self.state_dict()) + "\n", encoding="utf-8")

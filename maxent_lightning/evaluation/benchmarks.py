@@ -1,14 +1,21 @@
-"""Finding a benchmark's problems by its name."""
+"""Finding a benchmark's problems by its name, and solving them within a time limit."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
+from time import monotonic
 from typing import Any
 
 from maxent_lightning.config.data import SourceConfig
 from maxent_lightning.data.files import SUFFIXES
 from maxent_lightning.data.sources import PRESETS, as_source_config
-from maxent_lightning.errors import require
+from maxent_lightning.errors import RunError, require
+from maxent_lightning.evaluation.drawing import Drawing
+from maxent_lightning.evaluation.evaluator import Evaluator
+from maxent_lightning.evaluation.results import StepResults, prompt_record
+from maxent_lightning.evaluation.sets import Sets
 
 SUITE = ("aime", "amc", "math", "minerva", "olympiad_bench")
 _TASK_NAMES = {"aime24": "aime", "math_500": "math"}  # as the papers' tables call these presets
@@ -46,3 +53,31 @@ def _file_of(preset: str, folder: Path) -> Path:
     require(found, f"benchmark_suite.data_dir: {folder} has no file for {preset}, such as {preset}.jsonl.")
     require(len(found) == 1, f"benchmark_suite.data_dir: {' and '.join(each.name for each in found)} are all {preset}.")
     return found[0].absolute()
+
+
+class Attempt:
+    """One run of some benchmarks. Its clock starts now."""
+
+    def __init__(self, evaluator: Evaluator, tasks: Sets, results: StepResults, timeout: float) -> None:
+        self._evaluator, self._tasks, self._results = evaluator, tasks, results
+        self._started, self._timeout = monotonic(), timeout
+        self.faults: Counter[str] = Counter()
+
+    @property
+    def seconds(self) -> float:
+        return monotonic() - self._started
+
+    def solve(self, drawing: Drawing) -> dict[str, list[float]]:
+        """For each problem of each task, the share of its completions that are correct."""
+        shares: dict[str, list[float]] = {task: [] for task in self._tasks}
+        for task, prompts in self._tasks.items():
+            for drawn in self._evaluator.batches(drawing, task, prompts):
+                self._results.add(
+                    prompt_record(task, index, drawing.decoding, group, with_text=True)
+                    for index, group in enumerate(drawn.groups, len(shares[task]))
+                )
+                shares[task] += [fmean(grade.correct for grade in group.grades) for group in drawn.groups]
+                self.faults.update(drawn.counts)
+                if any(self._evaluator.actor.parallel.gather(lambda: self.seconds > self._timeout)):
+                    raise RunError(f"The benchmarks ran past benchmark_suite.timeout ({self._timeout:g} s), in {task}.")
+        return shares

@@ -83,7 +83,7 @@ class StepResults:
 
 
 def forget_after(folder: Path, step: int) -> None:
-    """Remove the results of steps that a resumed run has yet to take again."""
+    """Remove the results of steps that are about to be taken again."""
     for each in folder.glob("step-*"):
         number = each.name.removeprefix("step-")
         if number.isdecimal() and int(number) > step:

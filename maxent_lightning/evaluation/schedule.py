@@ -10,8 +10,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from maxent_lightning.callbacks.host import interrupted
 from maxent_lightning.data import PromptStream
-from maxent_lightning.evaluation.run import run_of
+from maxent_lightning.errors import require
+from maxent_lightning.evaluation.run import data_of, run_of
 
 
 @dataclass
@@ -28,13 +30,18 @@ class Schedule:
     _last_time: float = field(default_factory=time.monotonic)
 
     def training_starts(self, trainer: Trainer) -> None:
+        data, is_timed = data_of(trainer), trainer._val_check_time_interval is not None
+        is_fraction = not is_timed and isinstance(trainer.val_check_interval, float) and trainer.val_check_interval < 1
+        require(
+            not (self.on_interval and is_fraction and data and data.rollouts_per_epoch is None),
+            "A stream has no length to take a fraction of. Give trainer.val_check_interval as a number of steps.",
+        )
         self._last_time = time.monotonic()
         self._owe(trainer, self.before_training and trainer.global_step == 0)
 
-    def batch_ends(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
-        ends_epoch = _ends_epoch(trainer, batch, batch_idx)
-        is_on_interval = self.on_interval and self._ends_interval(trainer, batch_idx, ends_epoch)
-        self._owe(trainer, is_on_interval or (self.at_end and _ends_run(trainer, ends_epoch)))
+    def batch_ends(self, trainer: Trainer, batch_idx: int, *, is_epoch_end: bool, is_run_end: bool) -> None:
+        is_on_interval = self.on_interval and self._ends_interval(trainer, batch_idx, is_epoch_end)
+        self._owe(trainer, is_on_interval or (self.at_end and is_run_end))
 
     def training_ends(self, trainer: Trainer) -> None:
         """For an end that the last batch could not foresee, as when a later callback stops the run."""
@@ -52,14 +59,14 @@ class Schedule:
     def _owe(self, trainer: Trainer, is_due: bool) -> None:
         self.is_owed |= is_due and self.last_step != trainer.global_step
 
-    def _ends_interval(self, trainer: Trainer, batch_idx: int, ends_epoch: bool) -> bool:
-        epochs, interval = trainer.check_val_every_n_epoch, trainer.val_check_interval
+    def _ends_interval(self, trainer: Trainer, batch_idx: int, is_epoch_end: bool) -> bool:
+        epochs = trainer.check_val_every_n_epoch
         if epochs is not None and (trainer.current_epoch + 1) % epochs:
             return False
         if (seconds := trainer._val_check_time_interval) is not None:
             return trainer.strategy.reduce_boolean_decision(time.monotonic() - self._last_time >= seconds, all=False)
-        if isinstance(interval, float) and interval == 1:
-            return ends_epoch
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
+            return is_epoch_end
         assert trainer.val_check_batch is not None
         return (batch_idx + 1 if epochs is not None else _batches_done(trainer)) % trainer.val_check_batch == 0
 
@@ -69,14 +76,14 @@ def _batches_done(trainer: Trainer) -> int:
     return trainer.global_step if is_ours else trainer.fit_loop.epoch_loop.total_batch_idx + 1
 
 
-def _ends_epoch(trainer: Trainer, batch: Any, batch_idx: int) -> bool:
+def ends_epoch(trainer: Trainer, batch: Any, batch_idx: int) -> bool:
     if trainer.is_last_batch or batch_idx + 1 >= trainer.num_training_batches:
         return True
     run = run_of(trainer.lightning_module)  # a stream, or dynamic sampling, ends a pass sooner than Lightning expects
     return run is not None and isinstance(batch, PromptStream) and not (run.has_pending_updates or batch.peek_rollout())
 
 
-def _ends_run(trainer: Trainer, ends_epoch: bool) -> bool:
+def ends_run(trainer: Trainer, is_epoch_end: bool) -> bool:
     is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-    is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early
-    return trainer.global_step == trainer.max_steps or (ends_epoch and is_last_epoch) or is_stopping
+    is_stopping = trainer.should_stop and trainer.fit_loop._can_stop_early and not interrupted(trainer)
+    return trainer.global_step == trainer.max_steps or (is_epoch_end and is_last_epoch) or is_stopping

@@ -2,33 +2,41 @@
 
 import inspect
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
+from maxent_lightning.callbacks.directory import RunWriter, resumed_from
 from maxent_lightning.callbacks.host import interrupted
 from maxent_lightning.errors import require
+from maxent_lightning.evaluation.drawing import Drawing
+from maxent_lightning.evaluation.evaluator import Evaluator, Postponed, evaluating
 from maxent_lightning.evaluation.results import forget_after
-from maxent_lightning.evaluation.schedule import Schedule
+from maxent_lightning.evaluation.schedule import Schedule, ends_epoch, ends_run
 from maxent_lightning.publishing import publish
+from maxent_lightning.storage import checkpoints, files
 
 _STATE_VERSION = 1
 
 
-class ScheduledCallback(Callback, ABC):
-    """Runs each of its jobs at most once per step, and under `trainer.validate`.
-
-    A subclass names its jobs in `setup`, by the prefix of their metrics. With none, it does nothing.
-    """
+class ScheduledCallback(RunWriter, ABC):
+    """Runs each of its jobs at most once per step, and under `trainer.validate`."""
 
     def __init__(self) -> None:
         self._schedules: dict[str, Schedule] = {}
         self._validated: dict[str, float] = {}
         self._returned: list[Any] = []
+        self._drawings: list[Drawing] = []
+        self._turned_validation_on = False
 
     @abstractmethod
-    def _evaluate(self, trainer: Trainer, module: LightningModule, job: str) -> dict[str, float]:
+    def _prepare(self, trainer: Trainer, module: LightningModule) -> dict[str, Schedule]:
+        """Read the sets and fill `_drawings`. Returns the jobs, if any, each named by the prefix of its metrics."""
+
+    @abstractmethod
+    def _evaluate(self, evaluator: Evaluator, job: str) -> dict[str, float]:
         """The job's metrics for the current weights, under their full names."""
 
     @abstractmethod
@@ -40,19 +48,40 @@ class ScheduledCallback(Callback, ABC):
         parameters = inspect.signature(type(self)).parameters.values()
         return [each.name for each in parameters if vars(self).get(each.name, each.default) != each.default]
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._schedules = self._prepare(trainer, pl_module) if stage in ("fit", "validate") else {}
+        if stage == "validate" and self._schedules and trainer.limit_val_batches == 0:
+            trainer.limit_val_batches, self._turned_validation_on = 1.0, True  # or else Lightning calls no hook
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        for drawing in self._drawings:
+            drawing.rewards.close()
+        if self._turned_validation_on:
+            trainer.limit_val_batches, self._turned_validation_on = 0, False
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")  # Lightning does not
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
         for job, schedule in self._schedules.items():
-            if trainer.global_step > 0 and trainer.is_global_zero:
-                forget_after(self._folder(trainer, job), trainer.global_step)
+            if trainer.is_global_zero:
+                forget_after(self._folder(trainer, job), trainer.global_step or -1)
             schedule.training_starts(trainer)
         self._settle(trainer, pl_module)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if not self._schedules:
+            return
+        is_epoch_end = ends_epoch(trainer, batch, batch_idx)
+        is_run_end = ends_run(trainer, is_epoch_end)
         for schedule in self._schedules.values():
-            schedule.batch_ends(trainer, batch, batch_idx)
-        self._settle(trainer, pl_module)
+            schedule.batch_ends(trainer, batch_idx, is_epoch_end=is_epoch_end, is_run_end=is_run_end)
+        with suppress(Postponed):
+            self._settle(trainer, pl_module, can_wait=not is_run_end)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not interrupted(trainer):
@@ -60,19 +89,24 @@ class ScheduledCallback(Callback, ABC):
                 schedule.training_ends(trainer)
             self._settle(trainer, pl_module)
 
-    def _settle(self, trainer: Trainer, module: LightningModule) -> None:
+    def _settle(self, trainer: Trainer, module: LightningModule, *, can_wait: bool = False) -> None:
         for job, schedule in self._schedules.items():
             if schedule.is_owed and not interrupted(trainer):
-                publish(trainer, self._evaluate(trainer, module, job))
+                with evaluating(trainer, module, trainer.global_step, can_wait=can_wait) as evaluator:
+                    publish(trainer, self._evaluate(evaluator, job))
                 schedule.settle(trainer.global_step)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._validated, self._returned = {}, []
-        if trainer.state.fn == "validate":
+        if trainer.state.fn != "validate" or not self._schedules:
+            return
+        with evaluating(trainer, pl_module, _step_of_weights(trainer), can_wait=False) as evaluator:
             for job in self._schedules:
-                publish(trainer, metrics := self._evaluate(trainer, pl_module, job))
-                self._validated |= metrics
-            self._returned = trainer.validate_loop._logged_outputs
+                self._validated |= self._evaluate(evaluator, job)
+        publish(trainer, self._validated, to_loggers=False)
+        for logger in trainer.loggers:
+            logger.log_metrics(self._validated, step=evaluator.step)
+        self._returned = trainer.validate_loop._logged_outputs
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Add to what `trainer.validate` returns. Any sooner, Lightning would log it again, under a batch count."""
@@ -87,3 +121,11 @@ class ScheduledCallback(Callback, ABC):
         require(state_dict["version"] <= _STATE_VERSION, "The checkpoint is from a later release of maxent-lightning.")
         for job in self._schedules.keys() & state_dict["schedules"].keys():
             self._schedules[job].load_state_dict(state_dict["schedules"][job])
+
+
+def _step_of_weights(trainer: Trainer) -> int:
+    """Under `validate`, Lightning loads a checkpoint's weights but not its step."""
+    source = resumed_from(trainer)
+    if source is None or not checkpoints.is_ours(source):
+        return trainer.global_step
+    return files.read_json(source / checkpoints.TRAINER_STATE)["global_step"]

@@ -22,11 +22,11 @@ def plain(text: str) -> Text:
     return Text(visible(text))
 
 
-def announce(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+def announce(trainer: Trainer, step: int, metrics: Mapping[str, float]) -> None:
     """One line of results, above the progress bar if there is one."""
     if metrics and trainer.is_global_zero and (bar := trainer.progress_bar_callback):
         results = "  ".join(f"{name} {value:.3f}" for name, value in metrics.items())
-        bar.print(visible(f"step {trainer.global_step}  {results}"))
+        bar.print(visible(f"step {step}  {results}"))
 
 
 def print_comparison(before: Mapping[str, float], after: Mapping[str, float], last_step: int) -> None:
