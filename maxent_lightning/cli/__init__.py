@@ -13,6 +13,7 @@ _COMMANDS = {
     "fit": ("run", "train a model"),
     "validate": ("run", "evaluate a model or a checkpoint"),
     "export": ("export", "write a Hugging Face folder from a checkpoint"),
+    "convert": ("convert", "turn a recipe of the original MaxEnt-GRPO into a config"),
 }
 """For each command, the module of this package that has a function of its name, and what it does."""
 

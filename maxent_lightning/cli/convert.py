@@ -1,0 +1,27 @@
+"""`convert`: a recipe of the original MaxEnt-GRPO as a config for `fit`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from maxent_lightning.errors import require
+from maxent_lightning.recipes.conversion import convert_recipe
+from maxent_lightning.recipes.reading import read_recipe
+from maxent_lightning.recipes.writing import config_text, notes_text
+
+
+def convert(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="maxent-lightning convert",
+        description="Print the config for a MaxEnt-GRPO recipe on standard output, and notes on standard error.",
+    )
+    parser.add_argument("recipe", type=Path, help="a flat recipe or a Hydra preset")
+    parser.add_argument(
+        "--devices", type=int, default=1, metavar="N", help="the device count that its batch sizes assume (default: 1)"
+    )
+    options = parser.parse_args(arguments)
+    require(options.devices >= 1, f"--devices must be at least 1, not {options.devices}.")
+    conversion = convert_recipe(read_recipe(options.recipe.expanduser()), options.devices)
+    sys.stdout.buffer.write(config_text(conversion.config).encode())  # UTF-8, whatever the terminal's encoding
+    sys.stdout.flush()
+    print(notes_text(conversion.notes), end="", file=sys.stderr)
