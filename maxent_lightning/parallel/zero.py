@@ -65,6 +65,14 @@ class Zero(Sharded):
     def shard(self, policy: Policy) -> Policy:
         return policy  # the engine moves it, after halving it
 
+    def take_over(self, earlier: Parallel) -> None:
+        super().take_over(earlier)
+        assert isinstance(self._strategy, trainer.DeepSpeedStrategy) and self._strategy.lightning_module is not None
+        require(  # the first engine's hooks stay on the weights
+            self._strategy.lightning_module.trainer.state.fn != "fit",
+            "DeepSpeed cannot train a module that has already run. Make a new MaxEntGRPO, and resume from a checkpoint.",
+        )
+
     @contextmanager
     def accumulating(self, policy: Policy, is_last: bool) -> Iterator[None]:
         self._engine.set_gradient_accumulation_boundary(is_last)
@@ -75,7 +83,8 @@ class Zero(Sharded):
 
     @property
     def grad_norm(self) -> float:
-        return math.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        optimizer = self._engine.optimizer  # Fabric steps it behind the engine's back
+        return math.inf if optimizer.overflow else float(optimizer._global_grad_norm)
 
     @property
     def loss_scale(self) -> float:
@@ -108,8 +117,9 @@ class Zero3(ShardedWeights, Zero):
     def _shard(self, policy: Policy) -> Policy:
         if policy.layers:  # one gather for each layer, whichever of its modules a rank happens to call
             set_z3_leaf_modules(policy, list({type(layer) for layer in policy.layers}))
+        policy.model.enable_input_require_grads()  # a layer's backward pass is taken to end at its input's gradient
         for weight in policy.parameters():
-            weight.data = weight.data.to(self._half_type or weight.dtype)
+            weight.data = weight.data.to(self._half_type or torch.float32)
         deepspeed.zero.Init(policy, remote_device=self._strategy.remote_device, config_dict_or_path=self._settings)
         for weight in policy.model.get_output_embeddings().parameters():  # scoring reads them without calling the head
             deepspeed.zero.register_external_parameter(policy, weight)

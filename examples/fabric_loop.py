@@ -1,0 +1,81 @@
+"""Your own training loop with Lightning Fabric, from the parts that `MaxEntGRPO` is made of.
+
+python examples/fabric_loop.py HuggingFaceTB/SmolLM2-135M-Instruct --strategy fsdp2 --devices 2
+"""
+
+import argparse
+from contextlib import closing
+from itertools import count, islice
+
+from lightning.fabric import Fabric
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from maxent_lightning import (
+    Actor,
+    Controls,
+    GenerationConfig,
+    Learner,
+    MethodConfig,
+    OptimizerConfig,
+    PolicyConfig,
+    PromptDataModule,
+    RewardSet,
+    load_models,
+    make_optimizer,
+    parallel_for,
+)
+
+SEED = 0
+
+
+def train(fabric: Fabric, config: MethodConfig, data: PromptDataModule, rollouts: int) -> dict[str, Tensor]:
+    """Returns the trained weights. All ranks run this on the same prompts; the actor and learner share out the work."""
+    parallel = parallel_for(fabric.strategy)
+    tokenizer = AutoTokenizer.from_pretrained(config.policy.name_or_path)
+    data.setup("fit", tokenizer)
+    policy, reference = load_models(config, tokenizer, parallel, SEED)
+    model, optimizer = fabric.setup(policy, make_optimizer(policy, config.optimizer))
+    actor = Actor(policy, tokenizer, parallel=parallel)  # not `model`, whose every call may wait for other ranks
+    learner = Learner(config, model, reference, parallel)
+    coefficients = Controls(config.objective, config.control).coefficients
+
+    step = 0
+    with closing(RewardSet(config.rewards)) as rewards, fabric.autocast():
+        for rollout, prompts in enumerate(islice(endless_prompts(data), rollouts)):
+            groups = actor.draw(prompts, config.generation, rewards, (SEED, rollout, 0), step).groups
+            for batch in learner.split(learner.weigh(groups)):
+                metrics = learner.backward(batch, coefficients, fabric.backward)
+                parallel.clip(policy)
+                optimizer.step()
+                optimizer.zero_grad()
+                step += 1
+                fabric.log_dict(metrics | {"grad_norm": parallel.grad_norm}, step)
+            scores = [reward for group in groups for reward in group.rewards]
+            fabric.print(f"step {step}: reward {sum(scores) / len(scores):.3f}, norm {parallel.grad_norm:.3f}")
+    return {name: weight.cpu() for name, weight in parallel.whole_weights(policy.model)}
+
+
+def endless_prompts(data: PromptDataModule):
+    for epoch in count():
+        data.stream.start_pass(epoch)
+        while data.stream.peek_rollout():
+            yield data.stream.next_rollout()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--strategy", default="auto")
+    parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--rollouts", type=int, default=20)
+    arguments = parser.parse_args()
+
+    config = MethodConfig(
+        PolicyConfig(arguments.model),
+        generation=GenerationConfig(max_completion_length=16),
+        optimizer=OptimizerConfig(learning_rate=1e-5, schedule="constant"),
+    )
+    fabric = Fabric(strategy=arguments.strategy, devices=arguments.devices)
+    fabric.launch()
+    train(fabric, config, PromptDataModule("multiples"), arguments.rollouts)
