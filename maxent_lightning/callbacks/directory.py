@@ -13,7 +13,7 @@ from maxent_lightning.storage.metrics import METRICS
 
 
 class RunWriter(Callback):
-    """A callback that writes to the run's directory. The first of them in a Trainer makes the directory ready."""
+    """A callback that writes to the run's directory."""
 
     overwrites_run = False
     has_trained = False
@@ -24,45 +24,87 @@ class RunWriter(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.has_trained = False
-        if stage == "fit" and _writers(trainer)[0] is self:
+        if stage == "fit" and not _start(trainer):
+            Start(None, is_known=False).join(trainer)
             on_first_rank(pl_module, lambda: run.require_writable(run_directory(trainer)))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._begin(trainer, pl_module)
+        self.on_directory_ready(trainer, pl_module)
         self.has_trained = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.has_trained:
-            self._begin(trainer, pl_module)
-
-    def _begin(self, trainer: Trainer, module: LightningModule) -> None:
-        if _writers(trainer)[0] is self:
-            on_first_rank(module, lambda: _make_ready(trainer, module))
-        self.on_directory_ready(trainer, module)
+            self.on_directory_ready(trainer, pl_module)
 
 
 class Start(Callback):
-    """Carries what `resume` found into one run. Lightning itself names the checkpoint only once the model is loaded."""
+    """The first callback for one run. It makes the directory ready for that run, or refuses it.
 
-    def __init__(self, folder: Path | None, *, may_repeat: bool) -> None:
-        self.folder = folder
-        self.may_repeat = may_repeat
-        """Whether steps that no checkpoint holds may be taken again."""
+    Args:
+        folder: The checkpoint that the run starts from.
+        is_known: Whether `resume` found that folder, or none. Lightning tells only once the model is loaded.
+        may_repeat: Whether steps that no checkpoint holds may be taken again.
+    """
+
+    def __init__(self, folder: Path | None, *, is_known: bool = True, may_repeat: bool = False) -> None:
+        self.folder, self.is_known, self.may_repeat = folder, is_known, may_repeat
         self.controller_state: dict[str, Any] | None = None
+        self._is_ready = False
+
+    def join(self, trainer: Trainer) -> None:
+        trainer.callbacks = [self, *(each for each in trainer.callbacks if not isinstance(each, Start))]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and _writers(trainer):
-            on_first_rank(pl_module, lambda: _guard(trainer, pl_module))
+            on_first_rank(pl_module, lambda: run.require_writable(run_directory(trainer)))
+            on_first_rank(pl_module, lambda: self._guard(trainer, pl_module))
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.controller_state and isinstance(pl_module, Controlled):
             pl_module.controls.load_state_dict(self.controller_state)
+        if _writers(trainer):
+            on_first_rank(pl_module, lambda: self._make_ready(trainer, pl_module))
+        self._is_ready = True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._is_ready:
+            self.on_train_start(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
+
+    def _guard(self, trainer: Trainer, module: LightningModule) -> None:
+        if continues_here(trainer):
+            return
+        directory = run_directory(trainer)
+        found = run.saved_models(directory)
+        for source in filter(None, _sources(trainer, module)):
+            require(
+                not any(Path(source).resolve().is_relative_to(folder.resolve()) for folder in found),
+                f"This new run starts from {source}, so it needs another trainer.default_root_dir than {directory}.",
+            )
+        if not self.may_repeat and run.has_trained(directory):
+            found.append(directory / METRICS)
+        require(
+            not found or replaces_run(trainer),
+            f"{directory} already holds a run ({', '.join(path.name for path in found[-3:])}). Go on with --ckpt_path "
+            "last (in Python, ckpt_path=resume(trainer, module)), choose another trainer.default_root_dir, or set "
+            "checkpoint.overwrite to true to replace it.",
+        )
+
+    def _make_ready(self, trainer: Trainer, module: LightningModule) -> None:
+        directory, source = run_directory(trainer), resumed_from(trainer)
+        if source and is_ours(source) and not self.is_known:
+            verify(source)
+        self._guard(trainer, module)
+        files.remove_unfinished_folders(directory)
+        if continues_here(trainer):
+            run.set_aside_after(directory, trainer.global_step)
+        elif replaces_run(trainer):
+            run.clear(directory)
 
 
 def run_directory(trainer: Trainer) -> Path:
@@ -73,41 +115,22 @@ def run_directory(trainer: Trainer) -> Path:
 
 def resumed_from(trainer: Trainer) -> Path | None:
     """The folder of the checkpoint that this run starts from. During `setup` it is known only through `resume`."""
-    if start := _start(trainer):
+    if (start := _start(trainer)) and start.is_known:
         return start.folder
     return Path(trainer.ckpt_path).parent if trainer.ckpt_path else None
 
 
 def replaces_run(trainer: Trainer) -> bool:
     """Whether whatever is in the directory is to give way to this run."""
-    return any(each.overwrites_run for each in _writers(trainer)) and not _continues_here(trainer)
+    return any(each.overwrites_run for each in _writers(trainer)) and not continues_here(trainer)
 
 
-def _continues_here(trainer: Trainer) -> bool:
+def continues_here(trainer: Trainer) -> bool:
+    """Whether this run goes on with the one in its directory."""
     source = resumed_from(trainer)
     if source and is_ours(source):
         return source.absolute().parent.resolve() == run_directory(trainer).resolve()
     return trainer.global_step > 0  # a second call of `fit`, or a checkpoint of Lightning's own
-
-
-def _guard(trainer: Trainer, module: LightningModule) -> None:
-    if _continues_here(trainer):
-        return
-    directory, start = run_directory(trainer), _start(trainer)
-    found = run.saved_models(directory)
-    for source in filter(None, _sources(trainer, module)):
-        require(
-            not any(Path(source).resolve().is_relative_to(folder.resolve()) for folder in found),
-            f"This new run starts from {source}, so it needs another trainer.default_root_dir than {directory}.",
-        )
-    if not (start and start.may_repeat) and run.has_trained(directory):
-        found.append(directory / METRICS)
-    require(
-        not found or replaces_run(trainer),
-        f"{directory} already holds a run ({', '.join(path.name for path in found[-3:])}). Go on with --ckpt_path last "
-        "(in Python, ckpt_path=resume(trainer, module)), choose another trainer.default_root_dir, or set "
-        "checkpoint.overwrite to true to replace it.",
-    )
 
 
 def _sources(trainer: Trainer, module: LightningModule) -> list[str | Path | None]:
@@ -117,19 +140,6 @@ def _sources(trainer: Trainer, module: LightningModule) -> list[str | Path | Non
     policy = module.config.policy
     adapter = policy.lora.adapter if policy.lora else None
     return [resumed_from(trainer), policy.name_or_path, adapter, module.config.reference.name_or_path]
-
-
-def _make_ready(trainer: Trainer, module: LightningModule) -> None:
-    directory, source = run_directory(trainer), resumed_from(trainer)
-    if source and is_ours(source) and not _start(trainer):
-        verify(source)
-    _guard(trainer, module)
-    files.remove_unfinished_folders(directory)
-    if _continues_here(trainer):
-        run.set_aside_after(directory, trainer.global_step)
-    else:
-        for folder in run.saved_models(directory):
-            files.remove_folder(folder)
 
 
 def _writers(trainer: Trainer) -> list[RunWriter]:

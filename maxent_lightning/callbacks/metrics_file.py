@@ -71,7 +71,7 @@ class MetricsFile(RunWriter):
         source, step = resumed_from(trainer), trainer.global_step
         if step and source:
             earlier_run = source.parent if is_ours(source) else run_directory(trainer)
-            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # the user may have edited it
+            with suppress(OSError, ValueError):  # the user may have edited it
                 later = MetricsTable.read(earlier_run / METRICS).rows.get(step, {})
                 self.table.add(step, later | self.table.rows.get(step, {}))
 

@@ -43,7 +43,7 @@ def resume(
     """
     folder = None if checkpoint is None else _find(run_directory(trainer), checkpoint, training)
     start = Start(folder, may_repeat=checkpoint == "last")
-    trainer.callbacks = [start, *(each for each in trainer.callbacks if not isinstance(each, Start))]
+    start.join(trainer)
     if folder is None:
         return None
     if isinstance(module, Controlled):

@@ -1,7 +1,9 @@
 """`fit` and `validate`: a LightningCLI that builds the module, the data, the callbacks and a stock Trainer."""
 
 import argparse
+import json
 import logging
+import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -13,9 +15,14 @@ import torch
 import transformers
 from jsonargparse import lazy_instance
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from maxent_lightning.callbacks.directory import continues_here
+from maxent_lightning.callbacks.start import resume
+from maxent_lightning.callbacks.wandb_id import KeepWandbId
+from maxent_lightning.cli.callbacks import add_sections, apply_enable_checkpointing, run_callbacks
 from maxent_lightning.data import PromptDataModule
 from maxent_lightning.errors import RunError, UsageError
 from maxent_lightning.module import MaxEntGRPO
@@ -25,7 +32,6 @@ from maxent_lightning.sampling.sampler import Sampler
 
 _TRAINER_DEFAULTS = {
     "default_root_dir": "runs/default",
-    "enable_checkpointing": False,  # Lightning's own ModelCheckpoint; the `checkpoint` section takes its place
     "enable_model_summary": False,
     "inference_mode": False,  # sharded weights cannot be gathered in inference mode
     "log_every_n_steps": 1,
@@ -38,13 +44,22 @@ _DEFAULT_EPOCHS = 3
 def fit(arguments: list[str]) -> None:
     with _short_errors():
         cli = RunCLI("fit", arguments)
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+        trainer = cli.trainer
+        path = resume(trainer, cli.model, cli.config.ckpt_path)
+        if path and continues_here(trainer):
+            next(each for each in trainer.callbacks if isinstance(each, KeepWandbId)).prepare_resume(trainer)
+        trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=path, weights_only=True)
+    if stop_signal := cli.config_init.checkpoint.stop_signal:
+        if trainer.is_global_zero:
+            print(f"Stopped at step {trainer.global_step}. Go on with --ckpt_path last.", file=sys.stderr)
+        sys.exit(128 + stop_signal)
 
 
 def validate(arguments: list[str]) -> None:
     with _short_errors():
         cli = RunCLI("validate", arguments)
-        cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, weights_only=True)
+        path = resume(cli.trainer, cli.model, cli.config.ckpt_path, training=False)
+        cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=path, weights_only=True)
 
 
 class RunCLI(LightningCLI):
@@ -66,14 +81,16 @@ class RunCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to go on from, or `last`.")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint folder to go on from, `last` or `best`.")
         parser.add_argument("--log_level", type=str | int, default="warning", help="How much to say on the console.")
         parser.add_subclass_arguments(Sampler, "sampler", default=lazy_instance(BuiltinSampler))
         parser.link_arguments("sampler", "model.sampler", apply_on="instantiate")
         parser.link_arguments("seed_everything", "model.seed", lambda _: None)  # the module then takes the run's
+        add_sections(parser)
 
     def before_instantiate_classes(self) -> None:
         _set_log_level(self.config.log_level)
+        apply_enable_checkpointing(self.config, self.parser)
         trainer = self.config.trainer
         if trainer.precision is None:
             has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -84,8 +101,11 @@ class RunCLI(LightningCLI):
             trainer.check_val_every_n_epoch = None  # count steps across epochs, however short they are
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        resolved = self.parser.dump(self.config, format="json", skip_none=False, skip_validation=True)
+        callbacks = run_callbacks(self.config_init, json.loads(resolved))
+        saves = any(isinstance(each, Checkpoint) for each in callbacks)  # with ours there, Lightning adds none
         try:
-            return super().instantiate_trainer(**kwargs)
+            return super().instantiate_trainer(callbacks=callbacks, enable_checkpointing=saves, **kwargs)
         except (ValueError, TypeError, ImportError) as error:
             raise UsageError(f"trainer: {error}") from error
 
@@ -117,3 +137,10 @@ def _short_errors() -> Iterator[None]:
             "Out of memory. Lower model.update.micro_batch_tokens or the sampler's memory, turn on "
             "model.policy.activation_checkpointing, or train adapters with model.policy.lora."
         ) from error
+    except RuntimeError as error:
+        if not str(error).startswith("Error(s) in loading state_dict"):
+            raise
+        reason = str(error).splitlines()[1].strip()[:300]
+        raise UsageError(f"ckpt_path holds another model than model.policy describes: {reason}") from error
+    except SIGTERMException:  # Lightning would exit as if the run were done
+        sys.exit(128 + signal.SIGTERM)

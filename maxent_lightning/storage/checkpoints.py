@@ -1,4 +1,4 @@
-"""The `checkpoint-<step>/` folder: a Hugging Face model, the state of training, and a manifest that vouches for both."""
+"""The `checkpoint-<step>/` folder: a Hugging Face model, the state of training, and a manifest for both."""
 
 import hashlib
 import re

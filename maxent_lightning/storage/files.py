@@ -71,9 +71,12 @@ def remove_unfinished_folders(parent: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with writing(path):
-        unfinished(path).write_text(text, encoding="utf-8", newline="")
-        _flush(unfinished(path))
-        unfinished(path).replace(path)
+        try:
+            unfinished(path).write_text(text, encoding="utf-8", newline="")
+            _flush(unfinished(path))
+            unfinished(path).replace(path)
+        finally:
+            unfinished(path).unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -15,14 +15,16 @@ class MetricsTable:
     """The metrics of a run by step, and the means to keep a file equal to them at the cost of one row a write."""
 
     def __init__(self, text: str = "") -> None:
-        """`text` is what `to_csv` gave. A last line that was cut short is left out."""
+        """`text` is what `to_csv` gave. An unfinished last line is left out, and any other fault is a ValueError."""
         self.rows: dict[int, dict[str, float]] = {}
         self._names: set[str] = set()
         self._last_written: tuple[int, int] | None = None
         """The step of the file's last row and the byte at which it starts; None if the file must be written anew."""
-        for cells in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline="")):
-            step = int(cells.pop("step"))
-            self.add(step, {name.removeprefix("'"): float(cell) for name, cell in cells.items() if cell})
+        header, *lines = list(csv.reader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))) or [["step"]]
+        names, step_column = [name.removeprefix("'") for name in header], header.index("step")
+        for cells in filter(None, lines):
+            row = {name: float(cell) for name, cell in zip(names, cells, strict=True) if cell}
+            self.add(int(cells[step_column]), row)
 
     @classmethod
     def read(cls, path: Path) -> "MetricsTable":

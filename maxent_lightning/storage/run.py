@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 FINAL = "final"
 AVERAGED = "averaged"
 CONFIG = "config.yaml"
+HUB_RECORD = "hub.json"
+_OTHER_RESULTS = ("evaluations", "rich_completions", "report.html", HUB_RECORD)
 
 
 def require_writable(run: Path) -> None:
@@ -36,11 +38,20 @@ def saved_models(run: Path) -> list[Path]:
     return [*list_checkpoints(run).values(), *filter(Path.exists, [run / AVERAGED, run / FINAL])]
 
 
+def clear(run: Path) -> None:
+    """Delete a run's results, and nothing else that may lie beside them."""
+    for path in [*saved_models(run), *(run / name for name in _OTHER_RESULTS)]:
+        if path.is_dir():
+            files.remove_folder(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
 def has_trained(run: Path) -> bool:
     """Whether `metrics.csv` records any step. A run that failed sooner has left nothing worth keeping."""
     try:
         return any(MetricsTable.read(run / METRICS).rows)
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except ValueError:
         return True  # someone else's file
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from maxent_lightning import Checkpoint
+from maxent_lightning import Checkpoint, SourceConfig
 from maxent_lightning.errors import ResumableError
 from maxent_lightning.sampling.actor import Actor
 from tests.support.runs import ROWS
@@ -33,7 +33,7 @@ RUNS = {
     },
     "dynamic_sampling": {"steps": -1, "trainer": {"max_epochs": 3}, **REFILLED},
     "limited_epochs": {"steps": -1, "trainer": {"max_epochs": 3, "limit_train_batches": 2}},
-    "stream": {"steps": 7, "data": {"rows": {"streaming": True}}},
+    "stream": {"steps": 7},
     "lora": {"steps": 3, "policy": {"lora": {"rank": 2}}, "objective": {"beta": 0.1}},
 }
 QUICK = ("controllers_and_ema", "dynamic_sampling")
@@ -43,8 +43,6 @@ QUICK = ("controllers_and_ema", "dynamic_sampling")
 def settings(request, tmp_path):
     if request.param != "stream":
         return RUNS[request.param]
-    from maxent_lightning import SourceConfig
-
     rows = tmp_path / "rows.csv"
     rows.write_text("problem,answer\n" + "".join(f"{row['problem']},{row['answer']}\n" for row in ROWS))
     return RUNS["stream"] | {"data": {"rows": SourceConfig(source=str(rows), streaming=True)}}

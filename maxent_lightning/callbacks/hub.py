@@ -1,0 +1,167 @@
+"""The callback that uploads to the Hugging Face Hub."""
+
+import logging
+import os
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
+from lightning.pytorch import LightningModule, Trainer
+
+from maxent_lightning.callbacks.directory import RunWriter, replaces_run, resumed_from, run_directory
+from maxent_lightning.callbacks.export import Export
+from maxent_lightning.callbacks.host import Controlled, as_host, interrupted, on_first_rank
+from maxent_lightning.callbacks.saving import write_final_model
+from maxent_lightning.errors import RunError, UsageError, require
+from maxent_lightning.storage import files
+from maxent_lightning.storage.card import model_card
+from maxent_lightning.storage.checkpoints import holds_adapter, model_entries
+from maxent_lightning.storage.export import copy_entries
+from maxent_lightning.storage.hub import LAST_CHECKPOINT, HubBranch
+from maxent_lightning.storage.run import FINAL, HUB_RECORD
+
+log = logging.getLogger(__name__)
+
+
+class HubUpload(RunWriter):
+    """Uploads the model and a model card to the Hugging Face Hub, with the token of `hf auth login` or `HF_TOKEN`.
+
+    Args:
+        repo_id: The repository, such as you/model. Without one, nothing is uploaded.
+        revision: The branch, which is made if need be.
+        strategy: end: the final model. every_save: also the model of each checkpoint, while training goes on.
+            checkpoint: also the whole of the newest checkpoint, as last-checkpoint/.
+        private: Whether a repository that has to be made is private.
+        overwrite: Allow a branch that already holds another run's model.
+        endpoint: The address of another Hub; by default HF_ENDPOINT, or else huggingface.co.
+    """
+
+    def __init__(
+        self,
+        repo_id: str | None = None,
+        *,
+        revision: str = "main",
+        strategy: Literal["end", "every_save", "checkpoint"] = "every_save",
+        private: bool = True,
+        overwrite: bool = False,
+        endpoint: str | None = None,
+    ) -> None:
+        require(strategy in ("end", "every_save", "checkpoint"), "hub.strategy must be end, every_save or checkpoint.")
+        require(revision, "hub.revision is empty.")
+        if repo_id is None:
+            is_default = (revision, strategy, private, overwrite, endpoint) == ("main", "every_save", True, False, None)
+            require(is_default, "The hub settings have no effect without hub.repo_id.")
+        else:
+            try:
+                validate_repo_id(repo_id)
+            except HFValidationError as error:
+                raise UsageError(f"hub.repo_id must look like you/model, not {repo_id!r}.") from error
+        self.branch = None if repo_id is None else HubBranch(repo_id, revision, endpoint)
+        self.strategy, self.private, self.overwrite = strategy, private, overwrite
+        self._in_flight: Future[None] | None = None
+        self._final: Path | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._final = None
+        if stage == "fit" and (branch := self.branch):
+            super().setup(trainer, pl_module, stage)
+            self.branch = on_first_rank(pl_module, lambda: self._open(trainer, branch))
+
+    def on_checkpoint_written(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
+        if self.branch and self.strategy != "end" and trainer.is_global_zero:
+            self._wait()
+            staged = self._stage(trainer, module, folder, with_state=self.strategy == "checkpoint")
+            pool = ThreadPoolExecutor(1)
+            self._in_flight = pool.submit(self._upload, staged, f"Step {trainer.global_step}")
+            pool.shutdown(wait=False)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.branch or interrupted(trainer):
+            return
+        self._final = run_directory(trainer) / FINAL
+        if not any(isinstance(each, Export) and each.enabled for each in trainer.callbacks):
+            self._final = files.unfinished(self._final)
+            write_final_model(pl_module, self._final, merge_lora=True, has_trained=self.has_trained)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.has_trained:
+            self.on_train_end(trainer, pl_module)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """The last upload comes after all else is on disk, and no other rank waits for it."""
+        self._wait()
+        if self._final is None or not trainer.is_global_zero:
+            return
+        try:
+            self._upload(self._stage(trainer, pl_module, self._final), f"Final model, step {trainer.global_step}")
+        except RunError as error:
+            raise RunError(f"{error} Training is done, and --ckpt_path last tries the upload again.") from error
+        files.remove_unfinished_folders(run_directory(trainer))
+        print(f"Uploaded to {self.branch}")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._in_flight = None  # it goes on in its thread, for which the process waits
+
+    def _open(self, trainer: Trainer, branch: HubBranch) -> HubBranch:
+        branch = branch.create(private=self.private)
+        source = resumed_from(trainer)
+        runs = [*([] if replaces_run(trainer) else [run_directory(trainer)]), *([source.parent] if source else [])]
+        records = [files.read_json(run / HUB_RECORD) for run in runs if (run / HUB_RECORD).exists()]
+        require(
+            self.overwrite or _record(branch) in records or not branch.holds_model(),
+            f"{branch} already holds a model. Choose another hub.revision, or set hub.overwrite to true.",
+        )
+        return branch
+
+    def _stage(self, trainer: Trainer, module: LightningModule, folder: Path, *, with_state: bool = False) -> Path:
+        """Link the files to upload into a folder of their own, where pruning does not reach them."""
+        assert self.branch
+        run = run_directory(trainer)
+        files.write_json(run / HUB_RECORD, _record(self.branch))
+        files.begin_folder(run / "upload")
+        staged = files.unfinished(run / "upload")
+        card = model_card(
+            self.branch.repo_id,
+            self.branch.revision,
+            base_model=as_host(module).model.name_or_path,
+            is_adapter=holds_adapter(folder),
+            step=trainer.global_step,
+            metrics={name: float(value) for name, value in trainer.callback_metrics.items()},
+            config=module.config if isinstance(module, Controlled) else None,
+        )
+        with files.writing(staged):
+            copy_entries(model_entries(folder), staged, _link)
+            if with_state:
+                shutil.copytree(folder, staged / LAST_CHECKPOINT, copy_function=_link)
+        files.write_text(staged / "README.md", card)
+        return staged
+
+    def _upload(self, staged: Path, message: str) -> None:
+        assert self.branch
+        try:
+            self.branch.commit(staged, message)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def _wait(self) -> None:
+        upload, self._in_flight = self._in_flight, None
+        try:
+            if upload:
+                upload.result()
+        except RunError as error:
+            log.warning("A checkpoint was not uploaded. %s", error)
+
+
+def _record(branch: HubBranch) -> dict[str, object]:
+    """What a run's directory keeps to show that the model on this branch is its own."""
+    return {"format_version": 1, "repo_id": branch.repo_id, "revision": branch.revision}
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # mounted buckets have no hard links
+        shutil.copyfile(source, target)

@@ -1,0 +1,62 @@
+"""The callbacks of a run: those with a section of the config, and those that are always there."""
+
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+from lightning.pytorch import Callback, callbacks
+
+from maxent_lightning.callbacks.benchmark_suite import BenchmarkSuite
+from maxent_lightning.callbacks.checkpoint import Checkpoint
+from maxent_lightning.callbacks.completions import CompletionLog
+from maxent_lightning.callbacks.directory import RunWriter
+from maxent_lightning.callbacks.evaluation import Evaluation
+from maxent_lightning.callbacks.export import Export
+from maxent_lightning.callbacks.hub import HubUpload
+from maxent_lightning.callbacks.metrics_file import MetricsFile
+from maxent_lightning.callbacks.progress import ProgressBar
+from maxent_lightning.callbacks.wandb_id import KeepWandbId
+from maxent_lightning.cli.config_file import ConfigFile
+from maxent_lightning.errors import require
+
+_SECTIONS: dict[str, type[Callback]] = {
+    "evaluation": Evaluation,
+    "benchmark_suite": BenchmarkSuite,
+    "completions": CompletionLog,
+    "checkpoint": Checkpoint,
+    "hub": HubUpload,
+    "export": Export,  # last, as it prints the run's last line
+}
+_NO_SAVING = {"every_n_steps": None, "at_end": False, "on_interrupt": False, "on_error": False}
+
+
+def add_sections(parser: ArgumentParser) -> None:
+    for name, kind in _SECTIONS.items():
+        parser.add_class_arguments(kind, name)
+
+
+def apply_enable_checkpointing(config: Namespace, parser: ArgumentParser) -> None:
+    """Lightning's switch turns off all saving. The callback stays, because it also holds `overwrite`."""
+    if config.trainer.enable_checkpointing is not False:
+        return
+    for name, value in config.checkpoint.items():
+        require(
+            name == "overwrite" or value in (parser.get_default(f"checkpoint.{name}"), _NO_SAVING.get(name, ...)),
+            f"checkpoint.{name} has no effect while trainer.enable_checkpointing is false.",
+        )
+    config.checkpoint.update(Namespace(**_NO_SAVING))
+
+
+def run_callbacks(built: Namespace, resolved: dict[str, Any]) -> list[Callback]:
+    """The user's own callbacks, then ours."""
+    own = built.trainer.callbacks or []
+    own = own if isinstance(own, list) else [own]
+    for name, kind in _SECTIONS.items():
+        is_listed = any(isinstance(each, kind) for each in own)
+        require(not is_listed, f"Set {kind.__name__} up in the section `{name}`, not in trainer.callbacks.")
+    ours = [ConfigFile(resolved), MetricsFile(), KeepWandbId(), *(built[name] for name in _SECTIONS)]
+    has_bar = any(isinstance(each, callbacks.ProgressBar) for each in own)
+    if built.trainer.enable_progress_bar is not False and not (has_bar or built.trainer.barebones):
+        ours.insert(0, ProgressBar())
+    if built.trainer.fast_dev_run:  # as Lightning has it, a trial leaves nothing behind
+        ours = [each for each in ours if not isinstance(each, RunWriter)]
+    return [*own, *(each for each in ours if not any(isinstance(theirs, type(each)) for theirs in own))]
