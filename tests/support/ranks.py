@@ -1,6 +1,7 @@
 """Running a function on several real ranks. They are forked, so nothing is imported twice and closures work."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -71,6 +72,7 @@ def _run(function, rank, world_size, port, backend, file):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     os.environ.update({name: str(value) for name, value in (place | address).items()})
     torch.set_num_threads(1)
+    gc.freeze()  # a collection would copy all that was imported, and DeepSpeed asks for dozens
     if backend == "nccl":
         torch.cuda.set_device(rank)
     try:
