@@ -50,7 +50,7 @@ class ProgressBar(callbacks.ProgressBar):
     def enable(self) -> None:
         self._is_enabled = True
 
-    def print(self, *args: Any, sep: str = " ", **kwargs: Any) -> None:
+    def print(self, *args: Any, sep: str = " ", flush: bool = True, **kwargs: Any) -> None:
         """Print a line above the bar."""
         if not self._is_enabled:
             return
@@ -58,7 +58,7 @@ class ProgressBar(callbacks.ProgressBar):
         if self._live:
             self._live.console.print(plain(sep.join(map(str, args))), soft_wrap=True)
         else:
-            builtins.print(*args, sep=sep, **{"flush": True} | kwargs)
+            builtins.print(*args, sep=sep, flush=flush, **kwargs)
 
     def show_activity(self, name: str, start: float, end: float) -> None:
         """The next draw takes this activity from one share of its work to another."""
@@ -151,7 +151,7 @@ class ProgressBar(callbacks.ProgressBar):
         left = math.inf
         if self._total is not None:
             left = elapsed / (self._step - self._first_step) * (self._total - self._step)
-        for timer in self.trainer.callbacks:
+        for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(timer, callbacks.Timer) and (allowed := timer.time_remaining()) is not None:
                 left = min(left, allowed)
         return f"{_clock(elapsed)} elapsed" if left == math.inf else f"{_clock(left)} left"
@@ -165,7 +165,7 @@ class ProgressBar(callbacks.ProgressBar):
             rows.append(_row(Bar(self._total, self._step, _BAR_WIDTH), f"{self._counter()}  {self._status}"))
         if 0 < self._share < 1:
             rows.append(_row(Bar(1, self._share, _BAR_WIDTH), f"{self._activity} {self._share:.0%}"))
-        return Group(*rows or [Text()])
+        return Group(*rows) if rows else Group(Text())
 
 
 def _row(bar: Bar, text: str) -> Table:

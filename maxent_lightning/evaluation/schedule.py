@@ -30,7 +30,7 @@ class Schedule:
     _last_time: float = field(default_factory=time.monotonic)
 
     def training_starts(self, trainer: Trainer) -> None:
-        data, is_timed = data_of(trainer), trainer._val_check_time_interval is not None
+        data, is_timed = data_of(trainer), _interval_in_seconds(trainer) is not None
         is_fraction = not is_timed and isinstance(trainer.val_check_interval, float) and trainer.val_check_interval < 1
         require(
             not (self.on_interval and is_fraction and data and data.rollouts_per_epoch is None),
@@ -63,12 +63,17 @@ class Schedule:
         epochs = trainer.check_val_every_n_epoch
         if epochs is not None and (trainer.current_epoch + 1) % epochs:
             return False
-        if (seconds := trainer._val_check_time_interval) is not None:
+        if (seconds := _interval_in_seconds(trainer)) is not None:
             return trainer.strategy.reduce_boolean_decision(time.monotonic() - self._last_time >= seconds, all=False)
         if isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1:
             return is_epoch_end
         assert trainer.val_check_batch is not None
         return (batch_idx + 1 if epochs is not None else _batches_done(trainer)) % trainer.val_check_batch == 0
+
+
+def _interval_in_seconds(trainer: Trainer) -> float | None:
+    """If there is one, the Trainer has no `val_check_interval`."""
+    return trainer._val_check_time_interval  # type: ignore[attr-defined]
 
 
 def _batches_done(trainer: Trainer) -> int:

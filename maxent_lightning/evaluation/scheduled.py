@@ -1,6 +1,7 @@
 """The Lightning hooks of a callback that evaluates on the Trainer's validation schedule."""
 
 import inspect
+import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from maxent_lightning.evaluation.schedule import Schedule, ends_epoch, ends_run
 from maxent_lightning.publishing import publish
 from maxent_lightning.storage import checkpoints, files
 
+log = logging.getLogger(__name__)
 _STATE_VERSION = 1
 
 
@@ -88,6 +90,12 @@ class ScheduledCallback(RunWriter, ABC):
             for schedule in self._schedules.values():
                 schedule.training_ends(trainer)
             self._settle(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Resuming a run that failed in its last evaluation calls no earlier hook, and here the devices are let go."""
+        super().on_fit_end(trainer, pl_module)
+        if not self.has_trained and trainer.is_global_zero and any(each.is_owed for each in self._schedules.values()):
+            log.warning("The last step's evaluation did not finish. Run `validate` with --ckpt_path last.")
 
     def _settle(self, trainer: Trainer, module: LightningModule, *, can_wait: bool = False) -> None:
         for job, schedule in self._schedules.items():

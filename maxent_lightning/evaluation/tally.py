@@ -1,7 +1,7 @@
 """From graded groups to an evaluation's metrics, without keeping the groups."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -15,7 +15,11 @@ from maxent_lightning.objectives.seed_grpo import semantic_entropy
 from maxent_lightning.rollout import Group
 
 _WITH_INTERVALS = ("mean_at_", "pass_at_", "distinct_at_", "coverage_at_")
-_OVER_PROMPTS = {"samples": sum, "completions/min_length": min, "completions/max_length": max}
+_OVER_PROMPTS: dict[str, Callable[[list[float]], float]] = {
+    "samples": sum,
+    "completions/min_length": min,
+    "completions/max_length": max,
+}
 # The names under which the original MaxEnt-GRPO documents two of these metrics.
 _SECOND_NAMES = {"reward": "mean_reward", "completions/mean_length": "avg_completion_tokens"}
 
@@ -41,7 +45,7 @@ class Tally:
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, values in self.by_prompt.items():
-            metrics[name] = _OVER_PROMPTS[name](values) if name in _OVER_PROMPTS else fmean(values)
+            metrics[name] = _OVER_PROMPTS.get(name, fmean)(values)
             if name.startswith(_WITH_INTERVALS):
                 most = self.group_size if name.startswith("distinct") else 1
                 metrics[f"{name}_low"], metrics[f"{name}_high"] = interval(values, most)

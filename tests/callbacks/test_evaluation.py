@@ -23,8 +23,8 @@ from maxent_lightning import (
 from maxent_lightning.evaluation.estimators import interval
 from maxent_lightning.sampling.builtin import BuiltinSampler
 from tests.evaluation.helpers import Rows, Scripted, Silent, Supervised, stored, train, validate
+from tests.parallel.strategies import SHARD_WEIGHTS, Cluster, import_deepspeed
 from tests.support.plain import plain_greedy, plain_scores
-from tests.support.ranks import on_ranks
 from tests.support.runs import ROWS, checksum_reward, make_data, make_module, make_trainer
 from tests.support.tiny import tiny_model
 
@@ -301,17 +301,22 @@ def test_a_supervised_module_must_be_given_prompts(tmp_path):
 
 
 @pytest.mark.ranks
-def test_two_ranks_count_each_prompt_once(model_dir, tmp_path):
+@pytest.mark.parametrize("strategy", ["ddp", *SHARD_WEIGHTS])
+def test_two_ranks_count_each_prompt_once(model_dir, tmp_path, strategy):
     class Keep(Callback):
         def on_train_end(self, trainer, module):
             self.metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
 
     def run(folder, **trainer):
-        callbacks = [Evaluation(decoding="both", batch_size=2), keep := Keep()]
-        train(model_dir, folder, callbacks, 1, trainer=trainer | {"logger": False}, objective={"beta": 0.1})
+        callbacks = [Evaluation(before_training=True, decoding="both", batch_size=2), keep := Keep()]
+        method = {"objective": {"beta": 0.1}, "optimizer": {"epsilon": 1e-5}}  # AdamW would magnify rounding
+        trainer = make_trainer(2, callbacks=callbacks, default_root_dir=folder, **trainer)
+        trainer.fit(make_module(model_dir, **method), datamodule=make_data(validation=ROWS[:3]))
         return {name: value for name, value in keep.metrics.items() if name.startswith("eval") and "time/" not in name}
 
-    first, second = on_ranks(lambda: run(tmp_path / "two", devices=2, strategy="ddp"))
+    import_deepspeed()
+    cluster = Cluster("cpu", 2)
+    first, second = cluster.run(lambda: run(tmp_path / "two", **cluster.options(strategy)))
     assert first == second == pytest.approx(run(tmp_path / "one"), rel=1e-3)
-    step = "evaluations/eval/step-000001"
+    step = "evaluations/eval/step-000002"
     assert stored(tmp_path / "two" / step)[1] == stored(tmp_path / "one" / step)[1]

@@ -7,8 +7,9 @@ import pytest
 from lightning.pytorch import Callback
 
 from maxent_lightning import Checkpoint, Evaluation, MetricsFile, SourceConfig, UsageError
+from maxent_lightning.errors import ResumableError
 from maxent_lightning.storage.metrics import MetricsTable
-from tests.evaluation.helpers import SaveEachStep, Stream, train
+from tests.evaluation.helpers import SaveEachStep, Scripted, Stream, train
 from tests.support.runs import checksum_reward
 
 EVERY_2 = {"val_check_interval": 2, "check_val_every_n_epoch": None}
@@ -132,3 +133,15 @@ def test_results_of_abandoned_steps_are_removed(model_dir, tmp_path):
     train(model_dir, tmp_path, [Evaluation(), SaveEachStep()], 5, trainer=EVERY_2)
     train(model_dir, tmp_path, [Evaluation()], 3, trainer=EVERY_2, ckpt_path=tmp_path / "2.ckpt")
     assert sorted(each.name for each in (tmp_path / "evaluations/eval").iterdir()) == ["step-000002", "step-000003"]
+
+
+def test_a_last_evaluation_that_failed_is_not_passed_over_in_silence(model_dir, tmp_path, caplog):
+    def reply(prompt, index):
+        if len(sampler.calls) > 1:
+            raise ResumableError("The server is gone.")
+        return "1"
+
+    with pytest.raises(ResumableError):
+        train(model_dir, tmp_path, [Evaluation(), Checkpoint()], 1, sampler=(sampler := Scripted(reply)))
+    train(model_dir, tmp_path, [Evaluation(), Checkpoint()], 1, ckpt_path="last")
+    assert "evaluation did not finish" in caplog.text
