@@ -3,7 +3,7 @@
 import logging
 from importlib.util import find_spec
 
-from maxent_lightning.config.checks import above, at_least, between
+from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.errors import require
 from maxent_lightning.parallel import Parallel
@@ -22,7 +22,6 @@ class VllmSampler(Sampler):
         self._report = Report()
 
     def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:
-        between(0.01, 2, "With vLLM, model.generation", temperature=config.generation.temperature)
         if self.sync_interval > 1 and not config.uses_sampler_logprobs and parallel.rank == 0:
             remedy = (
                 "With top-p, top-k or penalties nothing corrects for that."

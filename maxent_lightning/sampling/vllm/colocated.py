@@ -14,7 +14,7 @@ from maxent_lightning.rollout import Completion
 from maxent_lightning.sampling.sampler import Listener, Report, Request, Source
 from maxent_lightning.sampling.vllm.base import VllmSampler, require_vllm
 from maxent_lightning.sampling.vllm.engine import Engine, engine_for
-from maxent_lightning.sampling.vllm.order import Order, require_context
+from maxent_lightning.sampling.vllm.order import Order, check_limits
 from maxent_lightning.sampling.vllm.probe import check_sync, probe
 from maxent_lightning.sampling.vllm.weights import hand_over
 
@@ -75,7 +75,7 @@ class VllmColocatedSampler(VllmSampler):
         require_vllm("VllmColocatedSampler")
         policy, needed = config.policy, longest_prompt + config.generation.max_completion_length
         context = self.max_model_len or max(needed, min(_USUAL_CONTEXT, context_length(policy) or _USUAL_CONTEXT))
-        require_context(context, longest_prompt, config.generation, _LONGER_CONTEXT)
+        check_limits(context, longest_prompt, config.generation, _LONGER_CONTEXT)
         options = {
             "model": policy.name_or_path,
             "revision": policy.revision,
@@ -116,7 +116,7 @@ class VllmColocatedSampler(VllmSampler):
         self._report.counts["sampler/syncs"] += source.parallel.rank == 0
 
     def _fill(self, engine: Engine, order: Order) -> None:
-        order.require_context(engine.context, _LONGER_CONTEXT)
+        order.check(engine.context, _LONGER_CONTEXT)
         while asks := order.asks():
             if order.rounds == _MOST_ROUNDS:
                 raise RunError(f"vLLM left {order.missing} completions unfinished in {_MOST_ROUNDS} tries.")

@@ -1,5 +1,6 @@
 """A vLLM engine inside this process, kept from changing the state that training relies on."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from maxent_lightning.errors import UsageError
+from maxent_lightning.errors import UsageError, require
 from maxent_lightning.sampling.vllm.order import Ask, Output
 from maxent_lightning.sampling.vllm.weights import Weights
 
@@ -28,6 +29,10 @@ def engine_for(options: dict[str, Any]) -> "Engine":
     for known, engine in _STARTED:
         if known == options:
             return engine
+    require(
+        all(engine.is_on_cpu for _, engine in _STARTED),
+        "This process already has a vLLM engine for another model or with other sampler settings. Restart Python.",
+    )
     _STARTED.append((options, Engine(options)))
     return _STARTED[-1][1]
 
@@ -50,6 +55,9 @@ class Engine:
                 self._llm = vllm.LLM(**self._platform_options(options))
             except (TypeError, ValueError) as error:
                 raise UsageError(f"sampler: vLLM cannot start. {' '.join(str(error).split())[:600]}") from error
+        # Its rotary tables are computed, yet at each sync it would warn that they were not loaded.
+        reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+        reloading.addFilter(lambda record: "RotaryEmbedding" not in record.getMessage())
         self._sampling_params = vllm.SamplingParams
         self.dtype: torch.dtype = self._llm.model_config.dtype
         self.context: int = self._llm.model_config.max_model_len

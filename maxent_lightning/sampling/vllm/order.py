@@ -61,9 +61,10 @@ class Order:
         self._end_ids = end_token_ids(source.policy.model, source.tokenizer)
         self._size = self.missing = sum(len(request.seeds) for request in requests)
 
-    def require_context(self, context: int, remedy: str) -> None:
+    def check(self, context: int, remedy: str) -> None:
+        """An evaluation has its own prompts and settings, which the run's start did not see."""
         longest = max((len(request.prompt.token_ids) for request in self._requests), default=0)
-        require_context(context, longest, self.generation, remedy)
+        check_limits(context, longest, self.generation, remedy)
 
     def remainder(self) -> dict[int, Request]:
         """What each unfinished group still lacks, by its place."""
@@ -135,8 +136,10 @@ class Order:
         return Ending(prompt, self.generation, self._source.tokenizer, self._end_ids)
 
 
-def require_context(context: int, longest_prompt: int, generation: GenerationConfig, remedy: str) -> None:
-    """vLLM would shorten the completions without a word."""
+def check_limits(context: int, longest_prompt: int, generation: GenerationConfig, remedy: str) -> None:
+    """Refuse what vLLM would change on its own: it shortens completions to fit, and raises a tiny temperature."""
+    temperature = generation.temperature
+    require(0.01 <= temperature <= 2, f"With vLLM, a temperature must be from 0.01 to 2, not {temperature}.")
     needed = longest_prompt + generation.max_completion_length
     require(
         needed <= context,

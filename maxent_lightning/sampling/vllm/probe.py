@@ -12,7 +12,8 @@ import torch
 
 from maxent_lightning.errors import ResumableError
 from maxent_lightning.policy.head import compute_dtype
-from maxent_lightning.policy.scoring import score
+from maxent_lightning.policy.packing import Pair
+from maxent_lightning.policy.scoring import Scorer
 from maxent_lightning.sampling.sampler import Source
 from maxent_lightning.sampling.vllm.order import Ask, Output, plain_settings
 
@@ -46,8 +47,10 @@ def check_sync(source: Source, outputs: Sequence[Output], dtype: torch.dtype, to
 @torch.no_grad()
 def _gap(source: Source, outputs: Sequence[Output]) -> float:
     last_token = source.policy.vocab_size - 1  # an engine without weights may draw padding, which has no score
-    completions = [[min(token, last_token) for token in output.token_ids] for output in outputs]
-    ours = score(source.policy, [probe(source).prompt_ids] * len(outputs), completions)
+    prompt = tuple(probe(source).prompt_ids)
+    pairs = [Pair(prompt, tuple(min(token, last_token) for token in output.token_ids)) for output in outputs]
+    scorer = Scorer(temperature=1.0, entropy=None, pooling=None, tail_tokens=None, width=_COMPLETION_TOKENS)
+    ours = scorer(source.policy, pairs)  # one pass on every rank, as a sharded model needs
     theirs = torch.tensor([logprob for output in outputs for logprob in output.logprobs or ()])
     return float((ours.logprobs[ours.mask].cpu() - theirs).abs().mean())
 

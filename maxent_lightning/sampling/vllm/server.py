@@ -1,10 +1,10 @@
 """The sampler that draws from a stock `vllm serve`."""
 
 import logging
-import time
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from time import sleep
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -21,7 +21,7 @@ from maxent_lightning.sampling.sampler import Listener, Report, Request, Source
 from maxent_lightning.sampling.vllm.base import VllmSampler, require_vllm
 from maxent_lightning.sampling.vllm.client import Client, base_url
 from maxent_lightning.sampling.vllm.flight import Flight
-from maxent_lightning.sampling.vllm.order import Order, require_context
+from maxent_lightning.sampling.vllm.order import Order, check_limits
 from maxent_lightning.sampling.vllm.remote import NO_LOGPROBS, Remote, on_first_rank
 from maxent_lightning.sampling.vllm.served import inspect_server
 from maxent_lightning.sampling.vllm.transfer import FolderTransfer, Transfer
@@ -91,6 +91,7 @@ class VllmServerSampler(VllmSampler):
         self._ahead: Flight | None = None
         self._steps_without_logprobs: set[int] = set()
         self._problem: str | None = None
+        self._failure: ResumableError | None = None
 
     def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:
         super().setup(config, longest_prompt, parallel)
@@ -108,11 +109,13 @@ class VllmServerSampler(VllmSampler):
             )
         except ResumableError as error:  # there is no run yet to save
             raise UsageError(f"sampler.url: {error}") from error
-        require_context(self._remote.served.context, longest_prompt, config.generation, _LONGER_CONTEXT)
+        check_limits(self._remote.served.context, longest_prompt, config.generation, _LONGER_CONTEXT)
 
     def sample(
         self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
     ) -> list[list[Completion]]:
+        if self._failure:
+            raise self._failure
         remote, order = self._connected(), Order(source, requests, generation, listener)
         self._start_report()
         most_rounds = 1 + (generation.num_generations if self.max_top_ups is None else self.max_top_ups)
@@ -120,7 +123,8 @@ class VllmServerSampler(VllmSampler):
         shares = source.parallel.gather(lambda: self._use_ahead(source, order))
         rounds, missing = max(used for used, _ in shares), sum(left for _, left in shares)
         while missing and rounds < most_rounds:
-            time.sleep(self._client.retry_sleep if rounds else 0)
+            if rounds:
+                sleep(self._client.retry_sleep)
             if not self._refresh(source):
                 break
             missing = sum(source.parallel.gather(lambda: self._ask(source, order)))
@@ -138,15 +142,14 @@ class VllmServerSampler(VllmSampler):
                 asks = Order(source, requests, generation, Listener()).asks()
                 self._ahead = Flight(self._connected().fetch, asks, source.step)
         except ResumableError as error:
-            # Half a step has passed, so the run cannot be saved now. The next draw syncs again, and may stop it.
-            log.warning("%s", error)
+            self._failure = error  # half a step has passed, so the run cannot be saved before the next draw
 
     def close(self) -> None:
         if self._ahead:
             self._ahead.abandon()
         if self._remote:
             self._remote.close()
-        self._remote, self._ahead, self._steps_without_logprobs = None, None, set()
+        self._remote, self._ahead, self._failure, self._steps_without_logprobs = None, None, None, set()
 
     def _connected(self) -> Remote:
         assert self._remote is not None, "Call `setup` first."
@@ -178,7 +181,7 @@ class VllmServerSampler(VllmSampler):
 
     def _use_ahead(self, source: Source, order: Order) -> tuple[int, int]:
         """Wait for what was sampled ahead, which no sync may cut into. Returns the rounds used and what is missing."""
-        order.require_context(self._connected().served.context, _LONGER_CONTEXT)
+        order.check(self._connected().served.context, _LONGER_CONTEXT)
         if flight := self._ahead:
             overlap = flight.land()
             if source.allows_stale:  # an evaluation leaves it for the next rollout

@@ -29,10 +29,11 @@ def hand_over(source: Source, dtype: torch.dtype, receive: Callable[[Weights], N
 def _as_checkpoint(source: Source, whole: Weights, dtype: torch.dtype) -> Weights:
     """Copies, with adapters merged, under the names of the model's files, which for experts are not the module's."""
     policy = source.policy
+    always_float32 = policy.model._keep_in_fp32_modules_strict or ()  # such as a router's bias
     for name, tensor in policy.adapters.merged(whole) if policy.adapters else whole:
+        is_rounded = tensor.is_floating_point() and not any(part in name for part in always_float32)
+        kind = dtype if is_rounded else tensor.dtype
         for stored_name, part in revert_weight_conversion(policy.model, {name: tensor}).items():
-            # Vectors are small, and vLLM keeps some of them in float32.
-            kind = dtype if part.is_floating_point() and part.ndim > 1 else part.dtype
             yield stored_name, part.detach().to(kind, copy=True, memory_format=torch.contiguous_format)
 
 
