@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer, callbacks
 
 from maxent_lightning.callbacks.best import BestStep
 from maxent_lightning.callbacks.directory import RunWriter, resumed_from, run_directory
-from maxent_lightning.callbacks.host import Controlled, on_first_rank, parallel_of
+from maxent_lightning.callbacks.host import Controlled, callbacks_of, on_first_rank, parallel_of
 from maxent_lightning.callbacks.metrics_file import MetricsFile
 from maxent_lightning.callbacks.restoring import loop_position, random_state, saving_directly, set_random_state
 from maxent_lightning.callbacks.saving import model_writer, new_folder, write_model
@@ -164,7 +164,7 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
                 trainer.save_checkpoint(draft / TRAINING_STATE, weights_only=False)
             on_first_rank(module, lambda: self._seal(trainer, module, draft))
         self._random_states, self._saved_at = [], time.monotonic()
-        for callback in trainer.callbacks:
+        for callback in callbacks_of(trainer):
             if isinstance(callback, CheckpointListener):
                 callback.on_checkpoint_written(trainer, module, folder)
 
@@ -178,7 +178,7 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
 
     def _trainer_state(self, trainer: Trainer) -> dict[str, Any]:
         """Under the names that Transformers' Trainer uses, for the scripts that read them."""
-        rows = next((each.table.rows for each in trainer.callbacks if isinstance(each, MetricsFile)), {})
+        rows = next((each.table.rows for each in callbacks_of(trainer) if isinstance(each, MetricsFile)), {})
         history = [{"step": step} | {k: v for k, v in row.items() if math.isfinite(v)} for step, row in rows.items()]
         return {
             "format_version": FORMAT_VERSION,
@@ -187,7 +187,7 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
             "max_steps": trainer.max_steps,
             "num_train_epochs": trainer.max_epochs,
             "save_steps": self.every_n_steps,
-            "logging_steps": trainer.log_every_n_steps,
+            "logging_steps": trainer.log_every_n_steps,  # type: ignore[attr-defined]
             **self._best.record,
             "log_history": history,
         }

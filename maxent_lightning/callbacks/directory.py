@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from maxent_lightning.callbacks.host import Controlled, as_host, on_first_rank
+from maxent_lightning.callbacks.host import Controlled, as_host, callbacks_of, on_first_rank
 from maxent_lightning.errors import require
 from maxent_lightning.storage import files, run
 from maxent_lightning.storage.checkpoints import is_ours, verify
@@ -52,7 +52,8 @@ class Start(Callback):
         self._is_ready = False
 
     def join(self, trainer: Trainer) -> None:
-        trainer.callbacks = [self, *(each for each in trainer.callbacks if not isinstance(each, Start))]
+        others = [each for each in callbacks_of(trainer) if not isinstance(each, Start)]
+        trainer.callbacks = [self, *others]  # type: ignore[attr-defined]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit" and _writers(trainer):
@@ -71,7 +72,7 @@ class Start(Callback):
             self.on_train_start(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        trainer.callbacks = [each for each in trainer.callbacks if each is not self]
+        trainer.callbacks = [each for each in callbacks_of(trainer) if each is not self]  # type: ignore[attr-defined]
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")
@@ -143,8 +144,8 @@ def _sources(trainer: Trainer, module: LightningModule) -> list[str | Path | Non
 
 
 def _writers(trainer: Trainer) -> list[RunWriter]:
-    return [each for each in trainer.callbacks if isinstance(each, RunWriter)]
+    return [each for each in callbacks_of(trainer) if isinstance(each, RunWriter)]
 
 
 def _start(trainer: Trainer) -> Start | None:
-    return next((each for each in trainer.callbacks if isinstance(each, Start)), None)
+    return next((each for each in callbacks_of(trainer) if isinstance(each, Start)), None)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from signal import Signals
 from typing import Protocol, TypeVar, cast, runtime_checkable
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.config.method import MethodConfig
@@ -64,6 +64,10 @@ def on_first_rank(module: LightningModule, work: Callable[[], Value]) -> Value:
     return cast(Value, parallel.gather(lambda: work() if parallel.rank == 0 else None)[0])
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
 def interrupted(trainer: Trainer) -> bool:
     """Whether the run is ending on SIGTERM or Ctrl-C, and so has no final model. All ranks agree."""
-    return any(isinstance(each, Interruptible) and each.stop_signal is not None for each in trainer.callbacks)
+    return any(isinstance(each, Interruptible) and each.stop_signal is not None for each in callbacks_of(trainer))

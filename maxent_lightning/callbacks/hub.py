@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from maxent_lightning.callbacks.directory import RunWriter, replaces_run, resumed_from, run_directory
 from maxent_lightning.callbacks.export import Export
-from maxent_lightning.callbacks.host import Controlled, as_host, interrupted, on_first_rank
+from maxent_lightning.callbacks.host import Controlled, as_host, callbacks_of, interrupted, on_first_rank
 from maxent_lightning.callbacks.saving import write_final_model
 from maxent_lightning.errors import RunError, UsageError, require
 from maxent_lightning.storage import files
@@ -82,7 +82,7 @@ class HubUpload(RunWriter):
         if not self.branch or interrupted(trainer):
             return
         self._final = run_directory(trainer) / FINAL
-        if not any(isinstance(each, Export) and each.enabled for each in trainer.callbacks):
+        if not any(isinstance(each, Export) and each.enabled for each in callbacks_of(trainer)):
             self._final = files.unfinished(self._final)
             write_final_model(pl_module, self._final, merge_lora=True, has_trained=self.has_trained)
 
@@ -126,7 +126,7 @@ class HubUpload(RunWriter):
         card = model_card(
             self.branch.repo_id,
             self.branch.revision,
-            base_model=as_host(module).model.name_or_path,
+            base_model=as_host(module).model.name_or_path or "",
             is_adapter=holds_adapter(folder),
             step=trainer.global_step,
             metrics={name: float(value) for name, value in trainer.callback_metrics.items()},
@@ -160,7 +160,7 @@ def _record(branch: HubBranch) -> dict[str, object]:
     return {"format_version": 1, "repo_id": branch.repo_id, "revision": branch.revision}
 
 
-def _link(source: Path, target: Path) -> None:
+def _link(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # mounted buckets have no hard links

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning.pytorch import LightningModule
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.callbacks.directory import resumed_from
 from maxent_lightning.callbacks.host import Acting, Controlled, as_host, on_first_rank, parallel_of
 from maxent_lightning.data import PromptDataModule
-from maxent_lightning.errors import require
+from maxent_lightning.errors import UsageError
 from maxent_lightning.storage import files
 from maxent_lightning.storage.checkpoints import is_ours
 from maxent_lightning.storage.export import export_checkpoint
@@ -32,9 +33,7 @@ def new_folder(module: LightningModule, target: Path) -> Iterator[Path]:
             files.abandon_folder(target)
 
 
-def write_model(
-    module: LightningModule, folder: Path, *, merge_lora: bool, model: PreTrainedModel | None = None
-) -> None:
+def write_model(module: LightningModule, folder: Path, *, merge_lora: bool, model: nn.Module | None = None) -> None:
     """Write the host's model, or another one that shares its tokenizer. Every rank must call this."""
     writer = replace(model_writer(module, model), merge_lora=merge_lora)
     weights = writer.collect(parallel_of(module))
@@ -52,7 +51,7 @@ def write_final_model(module: LightningModule, target: Path, *, merge_lora: bool
     on_first_rank(module, lambda: export_checkpoint(source, target, merge_lora=merge_lora, trust_remote_code=trusts))
 
 
-def model_writer(module: LightningModule, model: PreTrainedModel | None = None) -> ModelWriter:
+def model_writer(module: LightningModule, model: nn.Module | None = None) -> ModelWriter:
     tokenizer = _tokenizer_as_trained(module)
     if model is None and isinstance(module, Acting):
         revision = module.config.policy.revision if isinstance(module, Controlled) else None
@@ -65,9 +64,8 @@ def model_writer(module: LightningModule, model: PreTrainedModel | None = None) 
 
     from maxent_lightning.policy.lora import Adapters
 
-    require(
-        isinstance(model, peft.PeftModel), f"`model` is a {type(model).__name__}, not a Transformers or PEFT model."
-    )
+    if not isinstance(model, peft.PeftModel):
+        raise UsageError(f"`model` is a {type(model).__name__}, not a Transformers or PEFT model.")
     return ModelWriter(model.get_base_model(), tokenizer, Adapters(model))
 
 

@@ -3,29 +3,28 @@
 import argparse
 import json
 import logging
-import signal
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from jsonargparse import lazy_instance
+from jsonargparse import lazy_instance, set_parsing_settings
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from maxent_lightning.callbacks.directory import continues_here
+from maxent_lightning.callbacks.host import callbacks_of
 from maxent_lightning.callbacks.start import resume
 from maxent_lightning.callbacks.wandb_id import KeepWandbId
 from maxent_lightning.cli.callbacks import add_sections, apply_enable_checkpointing, run_callbacks
+from maxent_lightning.cli.messages import check_config_files, short_errors, with_suggestion
 from maxent_lightning.data import PromptDataModule
-from maxent_lightning.errors import RunError, UsageError
+from maxent_lightning.errors import UsageError, require
 from maxent_lightning.module import MaxEntGRPO
+from maxent_lightning.preflight import check_automatic_settings
 from maxent_lightning.sampling import vllm  # noqa: F401  (only imported samplers are known by their short names)
 from maxent_lightning.sampling.builtin import BuiltinSampler
 from maxent_lightning.sampling.sampler import Sampler
@@ -42,12 +41,13 @@ _DEFAULT_EPOCHS = 3
 
 
 def fit(arguments: list[str]) -> None:
-    with _short_errors():
+    with short_errors():
         cli = RunCLI("fit", arguments)
         trainer = cli.trainer
+        check_automatic_settings(trainer)
         path = resume(trainer, cli.model, cli.config.ckpt_path)
         if path and continues_here(trainer):
-            next(each for each in trainer.callbacks if isinstance(each, KeepWandbId)).prepare_resume(trainer)
+            next(each for each in callbacks_of(trainer) if isinstance(each, KeepWandbId)).prepare_resume(trainer)
         trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=path, weights_only=True)
     if stop_signal := cli.config_init.checkpoint.stop_signal:
         if trainer.is_global_zero:
@@ -56,10 +56,10 @@ def fit(arguments: list[str]) -> None:
 
 
 def validate(arguments: list[str]) -> None:
-    with _short_errors():
+    with short_errors():
         cli = RunCLI("validate", arguments)
         path = resume(cli.trainer, cli.model, cli.config.ckpt_path, training=False)
-        cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=path, weights_only=True)
+        cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=path, verbose=False, weights_only=True)
 
 
 class RunCLI(LightningCLI):
@@ -68,6 +68,8 @@ class RunCLI(LightningCLI):
     def __init__(self, command: str, arguments: list[str]) -> None:
         sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own files
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+        set_parsing_settings(docstring_parse_attribute_docstrings=not {"-h", "--help"}.isdisjoint(arguments))  # slow
+        check_config_files(arguments)
         super().__init__(
             MaxEntGRPO,
             PromptDataModule,
@@ -87,6 +89,13 @@ class RunCLI(LightningCLI):
         parser.link_arguments("sampler", "model.sampler", apply_on="instantiate")
         parser.link_arguments("seed_everything", "model.seed", lambda _: None)  # the module then takes the run's
         add_sections(parser)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            super().parse_arguments(parser, args)
+        except argparse.ArgumentError as error:
+            raise UsageError(with_suggestion(str(error), parser.get_defaults().keys())) from error
+        require(0 <= self.config.seed_everything < 2**32, "seed_everything must be from 0 to 2**32 - 1.")
 
     def before_instantiate_classes(self) -> None:
         _set_log_level(self.config.log_level)
@@ -119,28 +128,3 @@ def _set_log_level(level: str | int) -> None:
         raise UsageError(f"log_level must be debug, info, warning, error or a number, not {level!r}.") from error
     if not logging.getLogger("maxent_lightning").isEnabledFor(logging.INFO):
         transformers.logging.disable_progress_bar()
-
-
-@contextmanager
-def _short_errors() -> Iterator[None]:
-    """Report the libraries' own ways of saying that the user must change something as we report ours."""
-    try:
-        yield
-    except (argparse.ArgumentError, MisconfigurationException) as error:
-        raise UsageError(str(error)) from error
-    except ValueError as error:
-        if isinstance(error.__cause__, UsageError):  # jsonargparse wraps what the check of an optional group raises
-            raise error.__cause__ from None
-        raise
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise RunError(
-            "Out of memory. Lower model.update.micro_batch_tokens or the sampler's memory, turn on "
-            "model.policy.activation_checkpointing, or train adapters with model.policy.lora."
-        ) from error
-    except RuntimeError as error:
-        if not str(error).startswith("Error(s) in loading state_dict"):
-            raise
-        reason = str(error).splitlines()[1].strip()[:300]
-        raise UsageError(f"ckpt_path holds another model than model.policy describes: {reason}") from error
-    except SIGTERMException:  # Lightning would exit as if the run were done
-        sys.exit(128 + signal.SIGTERM)

@@ -41,7 +41,7 @@ def _merge(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
     from maxent_lightning.storage.model import ModelWriter
 
     config = peft.PeftConfig.from_pretrained(str(checkpoint))
-    base = config.base_model_name_or_path
+    base = str(config.base_model_name_or_path)
     try:
         model = AutoModelForCausalLM.from_pretrained(
             base, revision=config.revision, dtype="float32", trust_remote_code=trust_remote_code

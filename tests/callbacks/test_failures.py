@@ -1,5 +1,6 @@
 """Runs that are killed, and disks that are full."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -7,11 +8,13 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from tqdm.auto import tqdm
 
 from maxent_lightning import Checkpoint, RunError
 from maxent_lightning.storage.checkpoints import list_checkpoints, verify
@@ -63,7 +66,7 @@ def _start(model_dir, run):
 
 def _finish(model_dir, run):
     process = _start(model_dir, run)
-    process.join(120)
+    process.join(60)
     process.kill()
     assert process.exitcode == 0
 
@@ -75,7 +78,9 @@ def _wait_for(path, process):
 
 
 def _kill_and_resume(model_dir, folder):
+    tqdm.set_lock(threading.RLock())  # its own lock is shared between forks, and a killed one would keep it
     _run(model_dir, folder / "warm-up")  # so that no fork has anything left to import
+    gc.freeze()
     process = _start(model_dir, folder / "whole")
     _wait_for(folder / "whole/metrics.csv", process)
     started = time.monotonic()
