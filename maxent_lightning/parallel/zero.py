@@ -59,6 +59,7 @@ class Zero(Sharded):
             zero.get("offload_param", {}).get("device") != "nvme",
             "Weights cannot be offloaded to NVMe. Set trainer.strategy to deepspeed_stage_3_offload.",
         )
+        settings.setdefault("train_micro_batch_size_per_gpu", 1)  # or Lightning asks for training data to validate
         settings.setdefault("zero_force_ds_cpu_optimizer", False)  # torch's AdamW runs on a CPU too
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # between DeepSpeed and torch
 
@@ -70,7 +71,7 @@ class Zero(Sharded):
         assert isinstance(self._strategy, trainer.DeepSpeedStrategy) and self._strategy.lightning_module is not None
         require(  # the first engine's hooks stay on the weights
             self._strategy.lightning_module.trainer.state.fn != "fit",
-            "DeepSpeed cannot train a module that has already run. Make a new MaxEntGRPO, and resume from a checkpoint.",
+            "DeepSpeed cannot train a module that has already run. Resume a new MaxEntGRPO from a checkpoint.",
         )
 
     @contextmanager
