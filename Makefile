@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --ignore tests/vllm
 .PHONY: quickstart test test-slow test-ranks test-gpu test-vllm lint bench
 
 quickstart: .venv/installed
-	$(BIN)/maxent-lightning fit --config configs/quickstart.yaml
+	$(BIN)/maxent-lightning fit --config configs/quickstart.yaml --checkpoint.overwrite true
 
 test: .venv/installed-dev
 	$(PYTEST) --numprocesses auto --maxprocesses 8

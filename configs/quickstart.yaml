@@ -3,7 +3,7 @@
 trainer:
   default_root_dir: runs/quickstart
   max_steps: 40
-  check_val_every_n_epoch: 100  # so, only before and after
+  val_check_interval: 40
 
 model:
   policy:
@@ -28,3 +28,6 @@ data:
   prompt:
     prefill: '\boxed{'
   prompts_per_rollout: 4
+
+evaluation:
+  before_training: true

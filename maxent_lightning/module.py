@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import warnings
 from functools import cached_property
 from typing import Any, cast
@@ -82,6 +83,7 @@ class MaxEntGRPO(LightningModule):
         self.reference: Policy | None = None
         self.parallel = Parallel()
         self._progress = Progress()
+        self._total_steps = math.inf
 
     def training_step(self, stream: PromptStream, batch_idx: int) -> dict[str, Any]:
         """Returns the step's `metrics` and, if it began a rollout, that rollout's `groups` and `targets`."""
@@ -105,6 +107,7 @@ class MaxEntGRPO(LightningModule):
 
     def _sample_and_reward(self, stream: PromptStream, clock: Stopwatch) -> tuple[list[Group], dict[str, float]]:
         generation, rollout, step = self.config.generation, self._progress.rollouts, self.global_step
+        self.actor.epoch = stream.epoch
 
         def draw(prompts: list[Prompt], refill: int) -> Drawn:
             seed = (self.seed, rollout, refill)
@@ -208,6 +211,7 @@ class MaxEntGRPO(LightningModule):
         elif self.reference is not None:
             self.parallel.shard_reference(self.reference)
         self.actor = Actor(self.policy, self.tokenizer, self.sampler, self.parallel)
+        self.actor.max_steps = int(min(self._total_steps, sys.maxsize))
         self.learner = Learner(config, self.policy, self.reference, self.parallel, self.sampler.mismatch_cap)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -1,6 +1,7 @@
 """What can be checked between a run's settings, its Trainer and its data before a model is loaded."""
 
 import math
+from dataclasses import replace
 
 from lightning.pytorch import Trainer
 
@@ -21,13 +22,17 @@ def check_context(config: MethodConfig, data: PromptDataModule) -> None:
     )
 
 
-def check_training(config: MethodConfig, trainer: Trainer, data: PromptDataModule, rewards: RewardSet) -> None:
+def check_automatic_settings(trainer: Trainer) -> None:
+    """Lightning refuses these too, before any hook of the module runs, but cannot say what to set instead."""
     require(not trainer.gradient_clip_val, "Set model.optimizer.max_grad_norm in place of trainer.gradient_clip_val.")
     require(
         trainer.accumulate_grad_batches == 1,
         "Leave trainer.accumulate_grad_batches at 1: data.prompts_per_rollout sets the size of a step, and "
         "model.update.micro_batch_tokens the memory that it takes.",
     )
+
+
+def check_training(config: MethodConfig, trainer: Trainer, data: PromptDataModule, rewards: RewardSet) -> None:
     require(
         trainer.precision in ("32-true", "bf16-mixed", "16-mixed"),
         f"trainer.precision must be 32-true, bf16-mixed or 16-mixed, not {trainer.precision}: 16-bit weights ignore "
@@ -41,8 +46,12 @@ def check_training(config: MethodConfig, trainer: Trainer, data: PromptDataModul
         "rollout. Lower it, or raise data.prompts_per_rollout.",
     )
     check_optimizer(config.optimizer, total_steps(config, trainer, data))
+    stop = config.generation.stop
     for prompt in data.examples():
-        rewards.check(prompt, stop_at_first_box=config.generation.stop_at_first_box)
+        rewards.check(
+            prompt if stop is None else replace(prompt, stop=tuple(stop)),
+            stop_at_first_box=config.generation.stop_at_first_box,
+        )
 
 
 def total_steps(config: MethodConfig, trainer: Trainer, data: PromptDataModule) -> float:

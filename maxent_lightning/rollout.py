@@ -48,6 +48,10 @@ class Grade:
     """Equal for the correct completions of a group that give the same answer; None for the others."""
     is_mode: bool = False
     """Whether the key is one of the correct answers that a built-in task enumerates."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The means of what users' functions gave to `log_metric` in the call that graded it."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Its own entries in the columns that they gave to `log_extra`."""
 
 
 @dataclass(frozen=True)

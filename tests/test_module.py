@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -6,7 +7,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins import MixedPrecision
 from transformers import AutoModelForCausalLM
 
-from maxent_lightning import LoaderConfig, RunError, UsageError
+from maxent_lightning import CompletionLog, LoaderConfig, RunError, UsageError
 from tests.support.runs import OBJECTIVES, ROWS, Recorder, checksum_reward, fit, make_data, make_module, make_trainer
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
@@ -248,3 +249,20 @@ def test_fitting_again_goes_on_from_the_trained_weights(model_dir):
     trained = first.weights
     make_trainer(1, callbacks=[second]).fit(module, datamodule=data)
     assert (second.weights - trained).abs().max() <= 1.01e-3 < (second.weights - initial_weights(model_dir)).abs().max()
+
+
+def curriculum(completions, trainer_state, log_metric, log_extra):
+    log_metric("done", trainer_state.global_step / trainer_state.max_steps)
+    log_metric("epoch", trainer_state.epoch)
+    log_extra("characters", [len(text) for text in completions])
+    return [0.0] * len(completions)
+
+
+def test_a_reward_written_for_trl_can_read_the_progress_and_log(model_dir, tmp_path):
+    options = {"callbacks": [CompletionLog(to_files=True)], "trainer": {"default_root_dir": tmp_path}}
+    run = fit(model_dir, 2, rewards={"functions": [f"{__name__}.curriculum"]}, **options)
+    assert run.series("rewards/logged/done") == [0, 0.5]
+    assert run.series("rewards/logged/epoch") == pytest.approx([0, 3 / 7])
+    table = json.loads(next(tmp_path.rglob("*_step_000002.json")).read_text())
+    rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [row["extra/characters"] for row in rows] == [len(row["completion"]) for row in rows]

@@ -10,20 +10,20 @@ from typing import Literal, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 
+from maxent_lightning.callbacks.evaluating.benchmarks import SUITE, Attempt, benchmark_sources
+from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
+from maxent_lightning.callbacks.evaluating.run import data_of
+from maxent_lightning.callbacks.evaluating.schedule import Schedule
+from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
+from maxent_lightning.callbacks.evaluating.sets import Sets, check_rewards, load_sets, longest_prompt, model_context
 from maxent_lightning.config.checks import above, at_least, between
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.config.rewards import RewardConfig
 from maxent_lightning.errors import RunError, require
 from maxent_lightning.evaluation import terminal
-from maxent_lightning.evaluation.benchmarks import SUITE, Attempt, benchmark_sources
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.evaluator import Evaluator
 from maxent_lightning.evaluation.results import StepResults, results_folder
-from maxent_lightning.evaluation.run import data_of
-from maxent_lightning.evaluation.schedule import Schedule
-from maxent_lightning.evaluation.scheduled import ScheduledCallback
-from maxent_lightning.evaluation.sets import Sets, check_rewards, load_sets, longest_prompt, model_context
 from maxent_lightning.rewards import RewardSet
 
 log = logging.getLogger(__name__)

@@ -118,7 +118,7 @@ def _rows(step: int, groups: Sequence[Group], targets: Targets) -> Iterator[Row]
                 "q_mass": q[at][index] if q else None,
                 "update_weight_raw": weights[index],
                 "update_mass_proxy": max(weights[index], 0.0) / mass if mass else 0.0,
-            }
+            } | {f"extra/{column}": value for column, value in grade.extras.items()}
 
 
 def _as_text(prompt: Prompt) -> str:
@@ -128,13 +128,14 @@ def _as_text(prompt: Prompt) -> str:
 
 
 def _as_table(rows: Sequence[Row]) -> dict[str, Any]:
-    return {"columns": list(rows[0]), "data": [list(row.values()) for row in rows]}
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    return {"columns": columns, "data": [[row.get(column) for column in columns] for row in rows]}
 
 
 def _write(path: Path, rows: Sequence[Row]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"version": _VERSION, **_as_table(rows)}) + "\n", encoding="utf-8")
+        path.write_text(json.dumps({"version": _VERSION, **_as_table(rows)}, default=str) + "\n", encoding="utf-8")
     except OSError as error:
         raise RunError(f"The completions cannot be written to {path}: {error}") from error
 

@@ -7,6 +7,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
+from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
+from maxent_lightning.callbacks.evaluating.run import data_of, run_of
+from maxent_lightning.callbacks.evaluating.schedule import Schedule
+from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
+from maxent_lightning.callbacks.evaluating.sets import (
+    Sets,
+    as_sources,
+    check_rewards,
+    load_sets,
+    longest_prompt,
+    model_context,
+)
 from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
@@ -14,12 +26,7 @@ from maxent_lightning.config.rewards import RewardConfig
 from maxent_lightning.errors import require
 from maxent_lightning.evaluation import terminal
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.evaluator import Evaluator
 from maxent_lightning.evaluation.results import StepResults, prompt_record, results_folder
-from maxent_lightning.evaluation.run import data_of, run_of
-from maxent_lightning.evaluation.schedule import Schedule
-from maxent_lightning.evaluation.scheduled import ScheduledCallback
-from maxent_lightning.evaluation.sets import Sets, as_sources, check_rewards, load_sets, longest_prompt, model_context
 from maxent_lightning.evaluation.tally import Tally
 from maxent_lightning.evaluation.tokens import score_tokens
 from maxent_lightning.rewards import RewardSet

@@ -68,7 +68,8 @@ class RunCLI(LightningCLI):
     def __init__(self, command: str, arguments: list[str]) -> None:
         sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own files
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-        set_parsing_settings(docstring_parse_attribute_docstrings=not {"-h", "--help"}.isdisjoint(arguments))  # slow
+        wants_help = any(argument == "-h" or argument.endswith(("--help", ".help")) for argument in arguments)
+        set_parsing_settings(docstring_parse_attribute_docstrings=wants_help)  # reading the fields' docstrings is slow
         check_config_files(arguments)
         super().__init__(
             MaxEntGRPO,

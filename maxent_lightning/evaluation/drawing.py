@@ -31,13 +31,13 @@ class Drawing:
         places_by_cap = defaultdict(list)
         for place, prompt in enumerate(prompts):
             places_by_cap[self._cap(prompt)].append(place)
+        seed = (self.seed, zlib.crc32(set_name.encode()))  # two numbers, so never one of training's, which has three
         drawn = Drawn()
         groups: dict[int, Group] = {}
         for cap, places in places_by_cap.items():
             generation = replace(self.generation, max_completion_length=cap)
-            # Four numbers, where a seed of training has three: the two can never be the same.
-            seed = (self.seed, zlib.crc32(set_name.encode()), start, places[0])
-            part = actor.draw([prompts[place] for place in places], generation, self.rewards, seed, step)
+            chosen, in_set = [prompts[place] for place in places], [start + place for place in places]
+            part = actor.draw(chosen, generation, self.rewards, seed, step, places=in_set)
             groups.update(zip(places, part.groups, strict=True))
             drawn.extend(part)
         return replace(drawn, groups=[groups[place] for place in range(len(prompts))])

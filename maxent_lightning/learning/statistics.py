@@ -30,6 +30,8 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     }
     for name in grades[0].by_function:
         samples[f"rewards/{name}/mean"] = [grade.by_function[name] for grade in grades]
+    for name in dict.fromkeys(name for grade in grades for name in grade.metrics):
+        samples[f"rewards/logged/{name}"] = [grade.metrics.get(name) for grade in grades]
     present = {name: [value for value in values if value is not None] for name, values in samples.items()}
     return {name: fmean(values) for name, values in present.items() if values}
 

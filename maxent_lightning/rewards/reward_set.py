@@ -4,7 +4,7 @@ import difflib
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from maxent_lightning import tasks
@@ -29,10 +29,6 @@ class Graded:
     groups: list[Group]
     counts: dict[str, int]
     """`grader_timeouts` and `grader_errors`: completions that scored 0 because no verdict was reached."""
-    metrics: dict[str, float] = field(default_factory=dict)
-    """The mean of what users' functions gave to `log_metric`, by name."""
-    extras: dict[str, list[Any]] = field(default_factory=dict)
-    """What they gave to `log_extra`: columns with one value for each completion, group after group."""
 
 
 class RewardSet:
@@ -104,7 +100,7 @@ class RewardSet:
         completions: Sequence[Sequence[Completion]],
         *,
         step: int,
-        max_steps: int = 0,
+        max_steps: int = 1,
         epoch: float = 0.0,
     ) -> Graded:
         """Score each prompt's completions. The keywords fill the `trainer_state` that users' functions get."""
@@ -118,13 +114,15 @@ class RewardSet:
         outcomes = [{name: finish() for name, finish in row.items()} for row in started]
         scores |= {name: [row[name].value for row in outcomes] for name in self._builtin}
         rows = ({name: scores[name][at] for name in self.names} for at in range(len(cases)))
-        graded = [
-            Group(prompt, [case.completion for case in group], self._grade_group(group, [next(rows) for _ in group]))
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        row_extras = ({column: values[at] for column, values in extras.items()} for at in range(len(cases)))
+        graded = []
+        for prompt, group in zip(prompts, groups, strict=True):
+            grades = self._grade_group(group, [next(rows) for _ in group])
+            grades = [replace(grade, metrics=metrics, extras=next(row_extras)) for grade in grades]
+            graded.append(Group(prompt, [case.completion for case in group], grades))
         failures = [{outcome.failure for outcome in row.values()} for row in outcomes]
         counts = {f"grader_{kind}s": sum(kind in row for row in failures) for kind in ("timeout", "error")}
-        return Graded(graded, counts, metrics, extras)
+        return Graded(graded, counts)
 
     def close(self) -> None:
         """End the worker processes. They start again if the set is used again."""
@@ -151,6 +149,8 @@ class RewardSet:
         }
         started = {name: function.start(keywords, len(cases)) for name, function in self._custom.items()}
         scores = {name: finish() for name, finish in started.items()}
+        for column, values in extras.items():
+            require(len(values) == len(cases), f"log_extra({column!r}) needs one value for each completion.")
         return scores, {name: statistics.fmean(values) for name, values in metrics.items()}, extras
 
     def _grade_group(self, group: list[Case], scores: list[dict[str, float | None]]) -> list[Grade]:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -47,6 +48,8 @@ class Actor:
         self.sampler, self.parallel = sampler or BuiltinSampler(), parallel or Parallel()
         self.watchers: list[Callable[[float], None]] = []
         """Called again and again while sampling, with the share of this rank's work that is done."""
+        self.max_steps, self.epoch = 1, 0.0
+        """How long the run is and how far it has come, for the `trainer_state` that reward functions may read."""
 
     def draw(
         self,
@@ -56,6 +59,7 @@ class Actor:
         seed: Sequence[int],
         step: int,
         *,
+        places: Sequence[int] | None = None,
         allow_stale: bool = False,
     ) -> Drawn:
         """Sample and grade a group for each prompt. Every rank passes all prompts, and does a share of the work.
@@ -66,16 +70,24 @@ class Actor:
             rewards: How to grade it.
             seed: Names this call, such as (run's seed, rollout). With a completion's place it fixes the draw.
             step: Optimizer steps behind the policy's weights.
+            places: The prompts' own places, where several calls with one seed work through a set.
             allow_stale: Let an engine use older weights, or what it sampled ahead. Only training should.
         """
-        source, mine = self._source(step, allow_stale), self._my_requests(prompts, generation, seed)
+        source, mine = (
+            self._source(step, allow_stale),
+            self._mine(make_requests(prompts, generation.num_generations, seed, places)),
+        )
         started = sampled = time.perf_counter()
 
         def my_share() -> tuple[Graded, Report]:
             nonlocal sampled
-            completions = self.sampler.sample(source, mine, generation, _Relay(rewards, self.watchers))
-            sampled = time.perf_counter()
-            return rewards.grade([request.prompt for request in mine], completions, step=step), self.sampler.report()
+            with ExitStack() as on_error:
+                on_error.callback(rewards.close)  # or the interpreter would work off the queued grading before it exits
+                completions = self.sampler.sample(source, mine, generation, _Relay(rewards, self.watchers))
+                sampled, my_prompts = time.perf_counter(), [request.prompt for request in mine]
+                graded = rewards.grade(my_prompts, completions, step=step, max_steps=self.max_steps, epoch=self.epoch)
+                on_error.pop_all()
+            return graded, self.sampler.report()
 
         shares, reports = zip(*self.parallel.gather(my_share), strict=True)
         drawn = Drawn([shares[i % len(shares)].groups[i // len(shares)] for i in range(len(prompts))])
@@ -89,7 +101,7 @@ class Actor:
         self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int], step: int
     ) -> Drawn:
         """Tell the sampler what the next rollout will ask for. Returns no groups, only what that took."""
-        started, mine = time.perf_counter(), self._my_requests(prompts, generation, seed)
+        started, mine = time.perf_counter(), self._mine(make_requests(prompts, generation.num_generations, seed))
         self.sampler.sample_ahead(self._source(step, allow_stale=True), mine, generation)
         drawn = self._reported(self.parallel.gather(self.sampler.report))
         drawn.seconds.update({"sample": time.perf_counter() - started})
@@ -104,14 +116,15 @@ class Actor:
     def _source(self, step: int, allow_stale: bool) -> Source:
         return Source(self.policy, self.tokenizer, self.parallel, step, allow_stale)
 
-    def _my_requests(
-        self, prompts: Sequence[Prompt], generation: GenerationConfig, seed: Sequence[int]
-    ) -> list[Request]:
-        return make_requests(prompts, generation.num_generations, seed)[self.parallel.rank :: self.parallel.world_size]
+    def _mine(self, requests: list[Request]) -> list[Request]:
+        return requests[self.parallel.rank :: self.parallel.world_size]
 
 
-def make_requests(prompts: Sequence[Prompt], group_size: int, seed: Sequence[int]) -> list[Request]:
-    sequences = np.random.SeedSequence([*seed, len(seed)]).spawn(len(prompts))  # the length tells (1,) from (1, 0)
+def make_requests(
+    prompts: Sequence[Prompt], group_size: int, seed: Sequence[int], places: Sequence[int] | None = None
+) -> list[Request]:
+    entropy = [*seed, len(seed)]  # the length tells (1,) from (1, 0)
+    sequences = [np.random.SeedSequence(entropy, spawn_key=[place]) for place in places or range(len(prompts))]
     seeds = [(sequence.generate_state(group_size, np.uint64) >> np.uint64(1)).tolist() for sequence in sequences]
     return [Request(*request) for request in zip(prompts, seeds, strict=True)]
 

@@ -320,3 +320,9 @@ def test_two_ranks_count_each_prompt_once(model_dir, tmp_path, strategy):
     assert first == second == pytest.approx(run(tmp_path / "one"), rel=1e-3)
     step = "evaluations/eval/step-000002"
     assert stored(tmp_path / "two" / step)[1] == stored(tmp_path / "one" / step)[1]
+
+
+def test_the_batch_size_changes_no_draw(model_dir, tmp_path):
+    whole, split = (validate(model_dir, tmp_path / str(size), Evaluation(batch_size=size)) for size in (64, 1))
+    for name in ("eval/mean_at_4", "eval/completions/mean_length"):
+        assert split[name] == pytest.approx(whole[name])

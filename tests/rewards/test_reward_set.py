@@ -90,7 +90,8 @@ def test_what_a_function_receives():
         "level": [3, None],
         "answer": [None, "x"],
     }
-    assert (graded.metrics, graded.extras) == ({"level": 1.5}, {"note": ["a", "b"]})
+    logged = [(grade.metrics, grade.extras) for group in graded.groups for grade in group.grades]
+    assert logged == [({"level": 1.5}, {"note": "a"}), ({"level": 1.5}, {"note": "b"})]
 
 
 def test_async_functions_run_together_even_inside_a_running_loop():

@@ -10,12 +10,12 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from maxent_lightning.callbacks.directory import RunWriter, resumed_from
+from maxent_lightning.callbacks.evaluating.evaluator import Evaluator, Postponed, evaluating
+from maxent_lightning.callbacks.evaluating.schedule import Schedule, ends_epoch, ends_run
 from maxent_lightning.callbacks.host import interrupted
 from maxent_lightning.errors import require
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.evaluator import Evaluator, Postponed, evaluating
 from maxent_lightning.evaluation.results import forget_after
-from maxent_lightning.evaluation.schedule import Schedule, ends_epoch, ends_run
 from maxent_lightning.publishing import publish
 from maxent_lightning.storage import checkpoints, files
 

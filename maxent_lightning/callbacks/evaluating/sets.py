@@ -6,13 +6,13 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 
+from maxent_lightning.callbacks.evaluating.run import run_of, tokenizer_of
 from maxent_lightning.callbacks.host import as_host
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.data import load_prompts
 from maxent_lightning.data.sources import as_source_config, is_row, source_name
 from maxent_lightning.errors import UsageError, require
-from maxent_lightning.evaluation.run import run_of, tokenizer_of
 from maxent_lightning.policy.loading import context_length
 from maxent_lightning.rewards import RewardSet
 from maxent_lightning.rollout import Prompt

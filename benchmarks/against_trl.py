@@ -1,0 +1,173 @@
+"""Our `fit` and TRL's `GRPOTrainer`, one after the other on the same work, on the CPU.
+
+    python -m benchmarks.against_trl gsm8k/test.jsonl
+
+Each side imports its libraries inside its own process, so neither pays for the other's memory.
+"""
+
+import argparse
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from benchmarks.isolated import print_table, run_isolated
+from benchmarks.workloads import (
+    GROUP_SIZE,
+    LEARNING_RATE,
+    MODEL,
+    PROMPTS_PER_STEP,
+    WORKLOADS,
+    checksum_reward,
+    read_rows,
+)
+
+
+def run_ours(rows, workload, micro_batch_tokens):
+    """Seconds by phase, tokens drawn and the operations that were needed, summed over the steps."""
+    import lightning
+
+    import maxent_lightning as ml
+
+    totals = Counter()
+
+    class Tally(lightning.Callback):
+        def on_train_batch_start(self, *_):
+            self.started = time.perf_counter()
+
+        def on_train_batch_end(self, trainer, module, outputs, *_):
+            totals.update(step=time.perf_counter() - self.started, sample=outputs["metrics"]["train/time/sample"])
+            for group in outputs["groups"]:
+                drawn = sum(len(completion.token_ids) for completion in group.completions)
+                per_weight_and_token = 2 + 6 * group.has_signal  # to sample it, and to train on it
+                operations = (
+                    per_weight_and_token * module.model.num_parameters() * (len(group.prompt.token_ids) + drawn)
+                )
+                totals.update(tokens=drawn, operations=operations)
+
+    module = ml.MaxEntGRPO(
+        policy=ml.PolicyConfig(MODEL),
+        generation=ml.GenerationConfig(GROUP_SIZE, workload.completion_cap),
+        rewards=ml.RewardConfig([checksum_reward]),
+        objective=ml.ObjectiveConfig("grpo", aggregation="dr_grpo", scale_rewards=False),
+        update=ml.UpdateConfig(micro_batch_tokens),
+        optimizer=ml.OptimizerConfig(LEARNING_RATE, "constant"),
+    )
+    data = ml.PromptDataModule(rows, prompts_per_rollout=PROMPTS_PER_STEP, loader=ml.LoaderConfig(shuffle=False))
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    lightning.Trainer(accelerator="cpu", max_steps=workload.steps, callbacks=[Tally()], **quiet).fit(module, data)
+    return totals
+
+
+def run_trl(rows, workload, micro_batch_rows):
+    import datasets
+    import torch
+    import transformers
+    import trl
+
+    totals = Counter()
+
+    class Tally(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            self.started = time.perf_counter()
+
+        def on_step_end(self, *_, **__):
+            totals.update(step=time.perf_counter() - self.started)
+
+    tally = Tally()
+
+    def reward(completion_ids, has_signal, **_):  # called as soon as sampling ends, for a rollout that is on-policy
+        totals.update(sample=time.perf_counter() - tally.started, tokens=sum(map(len, completion_ids)))
+        return checksum_reward(completion_ids, has_signal)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = trl.GRPOConfig(
+            output_dir=folder,
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": torch.float32},
+            gradient_checkpointing=False,
+            optim="adamw_torch_fused",
+            per_device_train_batch_size=micro_batch_rows,
+            gradient_accumulation_steps=PROMPTS_PER_STEP * GROUP_SIZE // micro_batch_rows,
+            num_generations=GROUP_SIZE,
+            max_completion_length=workload.completion_cap,
+            max_steps=workload.steps,
+            loss_type="dr_grpo",
+            scale_rewards="none",
+            learning_rate=LEARNING_RATE,
+            lr_scheduler_type="constant",
+            shuffle_dataset=False,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trl.GRPOTrainer(MODEL, reward, config, datasets.Dataset.from_list(rows), callbacks=[tally]).train()
+    return totals
+
+
+def matmul_peak():
+    """Operations per second of large float32 matrix products: the best of several."""
+    import torch
+
+    size, best = 2048, float("inf")
+    left, right = torch.randn(2, size, size)
+    for _ in range(20):
+        started = time.perf_counter()
+        left @ right
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+def describe(name, side, totals, peak_gb, steps):
+    return {
+        "Workload": name,
+        "Trainer": side,
+        "s/step": f"{totals['step'] / steps:.1f}",
+        "Sampling": f"{totals['sample'] / steps:.1f}",
+        "Grading and update": f"{(totals['step'] - totals['sample']) / steps:.1f}",
+        "Tokens/step": f"{totals['tokens'] / steps:.0f}",
+        "Tokens/s": f"{totals['tokens'] / totals['step']:.1f}",
+        "Peak GB": f"{peak_gb:.2f}",
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("questions", type=Path, help="GSM8K's test.jsonl, from github.com/openai/grade-school-math")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--micro-batch-tokens", type=int, default=1024, help="ours")
+    parser.add_argument("--trl-micro-batch-rows", type=int, default=8, choices=[1, 2, 4, 8, 16, 32])
+    options = parser.parse_args()
+
+    peak, _ = run_isolated(matmul_peak)
+    print(f"Matrix-multiply peak: {peak / 1e9:.0f} GFLOP/s\n")
+    measurements, ratios = [], []
+    for name in options.workloads:
+        workload = WORKLOADS[name]
+        rows = read_rows(options.questions, workload)
+        ours, our_gb = run_isolated(run_ours, rows, workload, options.micro_batch_tokens)
+        theirs, their_gb = run_isolated(run_trl, rows, workload, options.trl_micro_batch_rows)
+        measurements.append(describe(name, "TRL", theirs, their_gb, workload.steps))
+        measurements.append(describe(name, "ours", ours, our_gb, workload.steps))
+        ratios.append(
+            {
+                "Workload": name,
+                "Speed-up": f"{theirs['step'] / ours['step']:.2f}x",
+                "Per token drawn": f"{theirs['step'] / theirs['tokens'] / (ours['step'] / ours['tokens']):.2f}x",
+                "Sampling alone": f"{theirs['sample'] / ours['sample']:.2f}x",
+                "Our share of TRL's memory": f"{our_gb / their_gb:.0%}",
+                "Our share of the matrix-multiply peak": f"{ours['operations'] / ours['step'] / peak:.0%}",
+            }
+        )
+    print_table(measurements)
+    print_table(ratios)
+
+
+if __name__ == "__main__":
+    main()
