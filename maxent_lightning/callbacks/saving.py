@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from lightning.pytorch import LightningModule
 from torch import nn
@@ -66,7 +67,7 @@ def model_writer(module: LightningModule, model: nn.Module | None = None) -> Mod
 
     if not isinstance(model, peft.PeftModel):
         raise UsageError(f"`model` is a {type(model).__name__}, not a Transformers or PEFT model.")
-    return ModelWriter(model.get_base_model(), tokenizer, Adapters(model))
+    return ModelWriter(cast(PreTrainedModel, model.get_base_model()), tokenizer, Adapters(model))
 
 
 def _tokenizer_as_trained(module: LightningModule) -> PreTrainedTokenizerBase:

@@ -36,7 +36,7 @@ RUNS = {
     "stream": {"steps": 7},
     "lora": {"steps": 3, "policy": {"lora": {"rank": 2}}, "objective": {"beta": 0.1}},
 }
-QUICK = ("controllers_and_ema", "dynamic_sampling")
+QUICK = ("controllers_and_ema",)
 
 
 @pytest.fixture(params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in RUNS])
@@ -92,6 +92,7 @@ def test_a_run_whose_sampler_fails_at_every_other_rollout(model_dir, tmp_path, m
 
 
 @pytest.mark.parametrize(("first", "second"), [({"steps": 3}, {"steps": 5}), ({"steps": -1}, {"steps": -1})])
+@pytest.mark.slow
 def test_a_finished_run_can_be_made_longer(model_dir, tmp_path, first, second):
     shared = {"data": FIVE_ROWS, "trainer": {"max_epochs": 3}}
     train(model_dir, tmp_path / "whole", Checkpoint(), **shared | second)

@@ -22,7 +22,9 @@ def logits(model):
         return model(IDS).logits
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize(
+    "architecture", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt2", "mixtral"))]
+)
 def test_the_export_computes_what_the_trained_model_does(tmp_path, architecture):
     model_dir = save_tiny_model(tmp_path / "model", architecture)
     trained = train(model_dir, tmp_path, steps=1).lightning_module.model

@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from maxent_lightning import Checkpoint, RunError
 from maxent_lightning.storage.checkpoints import list_checkpoints, verify
+from tests.parallel.strategies import Cluster
 from tests.support.stored import AtStep, outcome, steps_saved, train
 
 SETTINGS = {
@@ -52,6 +53,23 @@ def test_a_full_disk_is_an_error_and_the_previous_checkpoint_stays(model_dir, tm
         train(model_dir, tmp_path, Checkpoint(every_n_steps=1, keep_last=1), filler, steps=3, start="last")
     assert (steps_saved(tmp_path), list(tmp_path.glob(".*"))) == ([1], [])
     assert train(model_dir, tmp_path, Checkpoint(), start="last").global_step == 2
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_signal_to_one_rank_saves_and_stops_all(model_dir, tmp_path, rank):
+    cluster = Cluster("cpu", 2)
+
+    def runs():
+        stop = AtStep(1, lambda: os.environ["RANK"] == str(rank) and signal.raise_signal(signal.SIGTERM))
+        stopped = train(model_dir, tmp_path / "broken", Checkpoint(), stop, trainer=cluster.options("ddp"))
+        for name in ("broken", "whole"):
+            train(model_dir, tmp_path / name, Checkpoint(), start="last", trainer=cluster.options("ddp"))
+        return stopped.global_step, stopped.checkpoint_callback.stop_signal
+
+    assert cluster.run(runs) == [(1, signal.SIGTERM)] * 2
+    assert steps_saved(tmp_path / "broken") == [1, 2]
+    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
 
 
 def _run(model_dir, run):

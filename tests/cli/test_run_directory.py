@@ -127,12 +127,14 @@ def test_validate_measures_the_checkpoint_and_leaves_the_run_alone(config, run, 
     shutil.rmtree(run / "evaluations/validate")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_another_model_is_named(config, run, tmp_path, capsys):
     other = save_tiny_model(tmp_path, intermediate_size=16)
     assert status("validate", "--config", config, "--ckpt_path", "last", "--model.policy.name_or_path", other) == 2
     assert "ckpt_path holds another model" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_lightnings_switches_are_honoured(model_dir, tmp_path):
     config = write_config(tmp_path, model_dir, trainer={"max_steps": 1, "enable_checkpointing": False})
     main(["fit", "--config", config, "--trainer.fast_dev_run", "true"])
