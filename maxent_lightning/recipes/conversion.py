@@ -69,7 +69,7 @@ def _woken(recipe: Recipe) -> Iterator[Note]:
 
 
 def _left_out(recipe: Recipe) -> Iterator[Note]:
-    keys_by_reason = defaultdict(list)
+    keys_by_reason: dict[tuple[Topic, str], list[str]] = defaultdict(list)
     for option in OPTIONS:
         if option.name in recipe.given and (reason := _obstacle(option, recipe)):
             keys_by_reason[Topic.UNUSED if option.routes else Topic.IGNORED, reason] += recipe.given[option.name]

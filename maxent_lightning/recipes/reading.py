@@ -1,5 +1,6 @@
 """From a flat recipe or a Hydra preset to one mapping of old keys."""
 
+import os
 import re
 import reprlib
 from dataclasses import dataclass, field
@@ -104,7 +105,7 @@ def _laid_over(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
 def _find_recipe(name: Any, preset: Path) -> Path:
     require(isinstance(name, str), f"The `recipe` of {preset} must be a path.")
     places = [Path(name), preset.resolve().parent.parent / name.removeprefix("configs/recipes/")]
-    found = next((place for place in places if place.is_file()), None)
+    found = next(filter(os.path.isfile, places), None)  # Path.is_file raises for a name that is too long
     if found is None:
         raise UsageError(f"{preset} starts from a recipe that is neither at {places[0]} nor at {places[1]}.")
     return found

@@ -32,10 +32,9 @@ class _Dumper(yaml.SafeDumper):
     """Keeps the lines of a prompt as lines, and quotes all text that `fit` could take for something else."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
+        style = "|" if "\n" in text else None
         if not text.replace("\n", "").isprintable() or re.fullmatch(r"[-+.\d][-+.\deE_]*", text):
             style = '"'
-        else:
-            style = "|" if "\n" in text else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

@@ -92,6 +92,9 @@ _TAU_WARMUP = to(f"{_TAU}.warmup_steps", lambda r: None if r.maxent_tau_warmup_s
 _TAU_RATE = to(f"{_M}.tau_learning_rate", _meta_tau_rate, when=_META_TAU)
 _BETA_RATE = to(f"{_M}.beta_learning_rate", _meta_beta_rate, when=_META_BETA)
 _GRAD_CLIP = to(f"{_M}.beta_grad_clip", lambda r: r.controller_meta_beta_grad_clip or None, when=_META_BETA)
+_RESET = to(
+    "model.control.reset_on_resume", when=Need(lambda r: watches_kl(r) or _STEERS_TAU(r), "no controller is on")
+)
 _METHOD = choice(analytic="analytic_grad potential first_order truncated truncated_backprop backprop")
 
 _OPTIONS = [
@@ -150,7 +153,7 @@ _OPTIONS = [
         option("controller_meta_beta_grad_clip", AMOUNT, 0.0, _GRAD_CLIP),
         option("controller_meta_update_interval", COUNT, 1, f"{_M}.interval"),
     ),
-    option("controller_overwrite_from_config", FLAG, False, "model.control.reset_on_resume", dormant=True),
+    option("controller_overwrite_from_config", FLAG, False, _RESET, dormant=True),
     ignored("controller_meta_method", "every method gives the analytic update, as in the original", _METHOD),
     *(
         ignored(f"controller_meta_{name}", "the meta controller takes one plain gradient step")

@@ -1,9 +1,9 @@
 """The training prompts."""
 
+import os
 import re
 import reprlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from maxent_lightning.errors import UsageError, require
@@ -161,7 +161,7 @@ def _prepare(r: Recipe) -> None:
 
 def _notes(r: Recipe) -> Iterator[Note]:
     name = r.dataset_name
-    if ONE_SOURCE(r) and (is_file(name) or not re.fullmatch(r"[\w.-]+/[\w.-]+", name)) and not Path(name).exists():
+    if ONE_SOURCE(r) and (is_file(name) or not re.fullmatch(r"[\w.-]+/[\w.-]+", name)) and not os.path.lexists(name):
         yield (
             Topic.TO_DO,
             f"dataset_name {name!r} is not a Hub id (owner/name), and this directory has no such path. Put the data "

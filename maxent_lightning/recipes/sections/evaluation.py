@@ -88,8 +88,8 @@ def _known_benchmarks(r: Recipe) -> list[str]:
 
 
 VALIDATES = Need(lambda r: r.do_eval and (r.eval_strategy != "no" or _evaluates_at_start(r)), "validation is off")
-BENCHMARKS = Need(lambda r: _SUITE(r) or _known_benchmarks(r), "the benchmark suite is off")
 _SUITE = Need(lambda r: r.seed_paper_eval_enabled, "the benchmark suite is off")
+BENCHMARKS = Need(lambda r: _SUITE(r) or _known_benchmarks(r), "the benchmark suite is off")
 _EVALUATES = Need(lambda r: VALIDATES(r) or _SUITE(r), "validation and the benchmark suite are off")
 _BY_STEPS = Need(lambda r: r.eval_steps and r.eval_strategy != "epoch", "eval_strategy is epoch")
 _OWN_COLUMNS = Need(_other_sets, "eval_dataset_name holds only presets")
@@ -123,7 +123,10 @@ _OPTIONS = [
     *only(
         _EVALUATES,
         option("eval_strategy", STRATEGY, "no", _INTERVAL, remark="val_check_interval or check_val_every_n_epoch"),
-        *only(_BY_STEPS, option("eval_steps", COUNT, None, _INTERVAL, remark="in optimizer steps, for the suite too")),
+        *only(
+            _BY_STEPS,
+            option("eval_steps", COUNT, None, _INTERVAL, remark="as val_check_interval; the suite follows it too"),
+        ),
         option("eval_on_start", FLAG, False, *_AT_START),
         option("eval_before_train", FLAG, False, *_AT_START, dormant=True),
     ),
@@ -192,6 +195,8 @@ def _prepare(r: Recipe) -> None:
 
 
 def _notes(r: Recipe) -> Iterator[Note]:
+    if r.do_eval and not VALIDATES(r):
+        yield Topic.UNUSED, "do_eval: neither eval_strategy nor eval_on_start asks for an evaluation."
     if VALIDATES(r) and r.eval_strategy == "no":
         when = "every eval_steps" if _BY_STEPS(r) else "after each epoch"
         yield (

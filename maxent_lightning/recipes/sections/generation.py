@@ -86,7 +86,7 @@ _OPTIONS = [
         *only(_COLOCATED, option("vllm_gpu_memory_utilization", SOME_SHARE, 0.3, f"{_S}.gpu_memory_utilization")),
         *only(
             _SERVER,
-            option("vllm_url", NAME, "http://localhost:8000/generate", f"{_S}.url"),
+            option("vllm_url", NAME, "http://localhost:8000", f"{_S}.url", remark="`/generate` may follow"),
             option("vllm_request_timeout", POSITIVE, 600.0, f"{_S}.request_timeout", dormant=True),
             option("vllm_max_retries", WHOLE, 4, f"{_S}.max_retries", dormant=True),
             option("vllm_retry_sleep", AMOUNT, 0.5, f"{_S}.retry_sleep", dormant=True),
@@ -123,7 +123,7 @@ def _notes(r: Recipe) -> Iterator[Note]:
 
 
 def _vllm_notes(r: Recipe) -> Iterator[Note]:
-    start = "Start a stock `vllm serve`, not TRL's server" if _SERVER(r) else "Install maxent-lightning[vllm]"
+    start = "Start a stock `vllm serve`" if _SERVER(r) else "Install maxent-lightning[vllm]"
     yield Topic.TO_DO, f"{start} (docs/vllm.md), or delete the `sampler` section to use the built-in sampler."
     if _SERVER(r) and r.vllm_request_timeout < _SHORT_TIMEOUT:
         yield (

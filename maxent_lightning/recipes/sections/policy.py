@@ -31,12 +31,13 @@ _EAGER = Need(
 )
 _MEASURES_KL = Need(lambda r: r.beta or watches_kl(r), "beta is 0 and no controller watches the KL")
 _SECOND_MODEL = Need(lambda r: ADAPTS_ALPHA(r) or not _asks_for_no_second_model(r), "the policy is its own reference")
+_FREE_CHOICE = Need(lambda r: not ADAPTS_ALPHA(r), "adaptive alpha always takes a reference model")
 _ANOTHER_MODEL = Need(_names_another_model, "the initial policy is the reference anyway")
 _EMA = Need(lambda r: r.maxent_reference_ema_enabled, "maxent_reference_ema_enabled is false")
 
 _REVISION = to("model.policy.revision", lambda r: None if r.model_revision == "main" else r.model_revision)
 _PRECISION = always("trainer.precision", _precision)
-_SOURCE = to("model.reference.source", lambda r: "model" if _SECOND_MODEL(r) else "policy")
+_SOURCE = to("model.reference.source", lambda r: "model" if _SECOND_MODEL(r) else "policy", when=_FREE_CHOICE)
 _ATTENTION = choice("eager", "sdpa", "flash_attention_2")
 
 _OPTIONS = [
@@ -97,12 +98,6 @@ def _notes(r: Recipe) -> Iterator[Note]:
         yield Topic.DIFFERENT, f"Weights are now float32, not {r.torch_dtype}: more memory, and small updates count."
     if not _MEASURES_KL(r):
         return
-    if _asks_for_no_second_model(r) and ADAPTS_ALPHA(r):
-        yield (
-            Topic.DIFFERENT,
-            "Adaptive alpha needs a second model, whatever maxent_share_reference_model and "
-            "maxent_reference_logprobs_source say.",
-        )
     if not _SECOND_MODEL(r):
         yield Topic.DIFFERENT, "KL is now the drift since the rollout. By default, the original kept a reference model."
     elif MAXENT(r) and _EMA(r):

@@ -33,6 +33,7 @@ def _callbacks(r: Recipe) -> list[dict[str, str]] | None:
 _SAVES = Need(lambda r: r.save_strategy != "no", "save_strategy is no")
 _BY_STEPS = Need(lambda r: r.save_strategy == "steps", "save_strategy is epoch")
 _TO_BRANCH = Need(lambda r: r.push_to_hub_revision or _HUB_CALLBACK in r.callbacks, "push_to_hub_revision is false")
+_NOT_IMPLIED = Need(lambda r: not _TO_BRANCH(r), "push_to_hub_revision uploads anyway")
 _PUSHES = Need(lambda r: r.push_to_hub or _TO_BRANCH(r), "nothing is pushed to the Hub")
 
 _RESUME = Kind("true, false or a path", _read_resume)
@@ -57,7 +58,7 @@ _OPTIONS = [
     ),
     option("overwrite_output_dir", FLAG, False, "checkpoint.overwrite"),
     option("final_model_save_enabled", FLAG, True, "export.enabled", remark="the model goes to `final/`"),
-    option("push_to_hub", FLAG, False, decides("hub")),
+    *only(_NOT_IMPLIED, option("push_to_hub", FLAG, False, decides("hub"))),
     option("push_to_hub_revision", FLAG, False, decides("hub"), dormant=True),
     *only(
         _PUSHES,
