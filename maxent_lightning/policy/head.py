@@ -1,14 +1,20 @@
-"""The output head, a chunk of tokens at a time, so that memory never grows as tokens times vocabulary."""
+"""The output head, a chunk of logits at a time, so that memory never grows as tokens times vocabulary.
 
-from typing import Any
+A chunk is all tokens by a slice of the vocabulary. That way each pass reads the head's weight once, and writes its
+gradient once, however small the chunks are.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Logits per chunk. A CPU is fastest when they nearly fit its cache; a GPU, with few and large kernels.
-_CHUNK_LOGITS = {"cpu": 2**23}
+# Logits per chunk. A CPU is fastest when they fit its cache; a GPU, with few and large kernels.
+_CHUNK_LOGITS = {"cpu": 2**20}
 _ACCELERATOR_CHUNK_LOGITS = 2**27
+_ALIGNMENT = 64  # matrix products are fastest on such widths
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -40,25 +46,30 @@ class Head:
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
 
-class _Projection:
-    """The head's weights, cut to the vocabulary and cast once for all chunks."""
+class _Chunk(NamedTuple):
+    columns: slice
+    weight: Tensor
+    """[columns, hidden] in the type of the hidden states."""
+    logits: Tensor
+    """[K, columns] float32, at the temperature."""
+    target_columns: Tensor
+    """[K, 1] where each token's target is in this chunk; any valid column if it is in another."""
+    has_target: Tensor
+    """[K, 1]"""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, head: Head, temperature: float, dtype: torch.dtype) -> None:
-        self.head, self.temperature = head, temperature
-        self.weight = weight[: head.vocab_size].to(dtype)
-        self.bias = None if bias is None else bias[: head.vocab_size].to(dtype)
 
-    def chunks(self, tokens: int) -> list[slice]:
-        size = max(1, _CHUNK_LOGITS.get(self.weight.device.type, _ACCELERATOR_CHUNK_LOGITS) // len(self.weight))
-        return [slice(start, start + size) for start in range(0, tokens, size)]
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head.adjust_(F.linear(hidden, self.weight, self.bias).float(), self.temperature)
-
-    def slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative of the logits in the linear layer's output."""
-        factor, softcap = self.head.scale / self.temperature, self.head.softcap
-        return factor if softcap is None else factor * (1 - (logits * (self.temperature / softcap)).square_())
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: float
+) -> Iterator[_Chunk]:
+    budget = _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS)
+    width = max(1, budget // max(1, len(hidden)) // _ALIGNMENT) * _ALIGNMENT
+    for start in range(0, head.vocab_size, width):
+        columns = slice(start, min(start + width, head.vocab_size))
+        part = weight[columns].to(hidden.dtype)
+        logits = F.linear(hidden, part, None if bias is None else bias[columns].to(hidden.dtype)).float()
+        offsets = targets.unsqueeze(-1) - start
+        inside = offsets.clamp(0, len(part) - 1)
+        yield _Chunk(columns, part, head.adjust_(logits, temperature), inside, inside == offsets)
 
 
 class _ChunkedScore(torch.autograd.Function):
@@ -75,46 +86,50 @@ class _ChunkedScore(torch.autograd.Function):
         temperature: float,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.settings = head, temperature, compute_dtype(weight)
-        projection = _Projection(weight, bias, *ctx.settings)
-        hidden = hidden.to(projection.weight.dtype)
-        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        entropy = torch.empty_like(logprobs) if with_entropy else None
-        for chunk in projection.chunks(len(hidden)):
-            log_p = projection.logits(hidden[chunk]).log_softmax(-1)
-            logprobs[chunk] = log_p.gather(-1, targets[chunk, None])[:, 0]
-            if entropy is not None:
-                entropy[chunk] = -log_p.exp().mul_(log_p).sum(-1)
+        hidden = hidden.to(compute_dtype(weight))
+        # Each is [K, 1], and describes the softmax over the columns seen so far.
+        target_logits, entropy = hidden.new_zeros(2, len(hidden), 1, dtype=torch.float32)
+        log_total = torch.full_like(entropy, -torch.inf)
+        for chunk in _chunks(hidden, weight, bias, targets, head, temperature):
+            target_logits = chunk.logits.gather(-1, chunk.target_columns).where(chunk.has_target, target_logits)
+            peak = chunk.logits.amax(-1, keepdim=True)
+            shifted = chunk.logits.sub_(peak)
+            odds = shifted.exp()
+            total = odds.sum(-1, keepdim=True)
+            log_masses = torch.cat([log_total, peak + total.log()], -1)  # of the earlier columns, and of these
+            log_total = log_masses.logsumexp(-1, keepdim=True)
+            if with_entropy:  # the entropy of choosing between the two parts, plus the mean of theirs
+                own_entropy = total.log() - odds.mul_(shifted).sum(-1, keepdim=True) / total
+                shares = log_masses.softmax(-1)
+                entropy = (torch.special.entr(shares) + shares * torch.cat([entropy, own_entropy], -1)).sum(-1, True)
+        ctx.head, ctx.temperature = head, temperature
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight, bias, targets, entropy)
-        return logprobs, entropy
+        ctx.save_for_backward(hidden, weight, bias, targets, log_total, entropy)
+        return (target_logits - log_total)[:, 0], entropy[:, 0].clone() if with_entropy else None
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, entropy = ctx.saved_tensors
-        projection = _Projection(weight, bias, *ctx.settings)
-        vocab_size = len(projection.weight)
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        if grad_logprobs is None:
-            grad_logprobs = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        hidden, weight, bias, targets, log_total, entropy = ctx.saved_tensors
+        head, temperature = ctx.head, ctx.temperature
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        by_logprob = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs.unsqueeze(-1)
+        by_logprob = by_logprob * (head.scale / temperature)
+        by_entropy = None if grad_entropy is None else grad_entropy.unsqueeze(-1) * (head.scale / temperature)
 
         with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in projection.chunks(len(hidden)):
-                logits = projection.logits(hidden[chunk])
+            for chunk in _chunks(hidden, weight, bias, targets, head, temperature):
                 # In logit v, log p[target] has the derivative [v = target] - p[v], and H has -p[v] (log p[v] + H).
-                pull = -grad_logprobs[chunk, None]
-                if grad_entropy is not None:
-                    pull = logits.log_softmax(-1).add_(entropy[chunk, None]).mul_(-grad_entropy[chunk, None]).add_(pull)
-                grad = logits.softmax(-1).mul_(pull).scatter_add_(-1, targets[chunk, None], grad_logprobs[chunk, None])
-                grad = grad.mul_(projection.slope(logits)).to(hidden.dtype)
-
-                grad_hidden[chunk] = grad @ projection.weight
+                log_p = chunk.logits - log_total
+                pull = -by_logprob if by_entropy is None else (log_p + entropy).mul_(-by_entropy).sub_(by_logprob)
+                grad = log_p.exp_().mul_(pull).scatter_add_(-1, chunk.target_columns, by_logprob * chunk.has_target)
+                if head.softcap is not None:
+                    grad *= 1 - (chunk.logits * (temperature / head.softcap)).square_()
+                grad = grad.to(hidden.dtype)
+                grad_hidden += grad @ chunk.weight
+                if grad_weight is not None:
+                    grad_weight[chunk.columns] = grad.T @ hidden
                 if grad_bias is not None:
-                    grad_bias[:vocab_size] += grad.sum(0)
-                if grad_weight is not None and grad.dtype == grad_weight.dtype:
-                    grad_weight[:vocab_size].addmm_(grad.T, hidden[chunk])
-                elif grad_weight is not None:
-                    grad_weight[:vocab_size] += grad.T @ hidden[chunk]
+                    grad_bias[chunk.columns] = grad.sum(0)
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
