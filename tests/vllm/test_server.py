@@ -9,6 +9,7 @@ import torch
 
 from maxent_lightning import BenchmarkSuite, BuiltinSampler, Checkpoint, Evaluation, GenerationConfig, VllmServerSampler
 from maxent_lightning.cli.run import fit as fit_command
+from maxent_lightning.cli.run import validate as validate_command
 from maxent_lightning.errors import ResumableError
 from maxent_lightning.sampling.vllm import weights
 from tests.support.ranks import on_ranks
@@ -180,10 +181,14 @@ def test_the_samplers_log_probabilities_can_be_the_old_ones(server):
     assert torch.equal(run.targets[0].old_logprobs[0, : len(first.logprobs)], torch.tensor(first.logprobs))
 
 
-def test_the_command_line_keeps_the_key_out_of_files_and_logs(server, tmp_path, caplog):
-    config = write_config(tmp_path, server.model_dir)
+def test_the_commands_run_and_keep_the_key_out_of_files_and_logs(server, tmp_path, caplog):
+    config = write_config(tmp_path, server.model_dir, data={"validation": [str(tmp_path / "rows.csv")]})
     with caplog.at_level(logging.DEBUG):
         fit_command(["--config", config, "--config", "configs/vllm_server.yaml", "--sampler.url", server.url])
+        server.call("POST", "/collective_rpc", {"method": "reset_weights"})
+        validate_command(["--config", str(tmp_path / "run/config.yaml"), "--ckpt_path", "last"])
+    results = [file.read_text() for file in tmp_path.glob("run/evaluations/**/prompts.jsonl")]
+    assert len(results) == 2 and results[0] == results[1]  # at the end of training, and from its checkpoint
     with (tmp_path / "run/metrics.csv").open() as file:
         gaps = [float(row["train/sampler/logprob_gap"] or math.nan) for row in csv.DictReader(file)]
     assert sum(gap < GAP for gap in gaps) == 2
