@@ -6,6 +6,7 @@ python examples/fabric_loop.py HuggingFaceTB/SmolLM2-135M-Instruct --strategy fs
 import argparse
 from contextlib import closing
 from itertools import count, islice
+from statistics import fmean
 
 from lightning.fabric import Fabric
 from torch import Tensor
@@ -19,7 +20,9 @@ from maxent_lightning import (
     MethodConfig,
     OptimizerConfig,
     PolicyConfig,
+    PromptConfig,
     PromptDataModule,
+    RewardConfig,
     RewardSet,
     load_models,
     make_optimizer,
@@ -51,8 +54,8 @@ def train(fabric: Fabric, config: MethodConfig, data: PromptDataModule, rollouts
                 optimizer.zero_grad()
                 step += 1
                 fabric.log_dict(metrics | {"grad_norm": parallel.grad_norm}, step)
-            scores = [reward for group in groups for reward in group.rewards]
-            fabric.print(f"step {step}: reward {sum(scores) / len(scores):.3f}, norm {parallel.grad_norm:.3f}")
+            correct = fmean(grade.correct for group in groups for grade in group.grades)
+            fabric.print(f"step {step}: {correct:.0%} correct, gradient norm {parallel.grad_norm:.3f}")
     return {name: weight.cpu() for name, weight in parallel.whole_weights(policy.model)}
 
 
@@ -73,9 +76,10 @@ if __name__ == "__main__":
 
     config = MethodConfig(
         PolicyConfig(arguments.model),
-        generation=GenerationConfig(max_completion_length=16),
+        generation=GenerationConfig(max_completion_length=3),
+        rewards=RewardConfig(functions=["task_accuracy"]),
         optimizer=OptimizerConfig(learning_rate=1e-5, schedule="constant"),
     )
     fabric = Fabric(strategy=arguments.strategy, devices=arguments.devices)
     fabric.launch()
-    train(fabric, config, PromptDataModule("multiples"), arguments.rollouts)
+    train(fabric, config, PromptDataModule("multiples", prompt=PromptConfig(prefill="\\boxed{")), arguments.rollouts)

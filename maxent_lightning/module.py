@@ -150,7 +150,7 @@ class MaxEntGRPO(LightningModule):
 
     def _publish(self, metrics: dict[str, float]) -> dict[str, float]:
         named = {f"train/{name}": float(value) for name, value in metrics.items()}
-        interval = self.trainer.log_every_n_steps
+        interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         publish(
             self.trainer, named, to_loggers=interval > 0 and (self.global_step == 1 or self.global_step % interval == 0)
         )
@@ -178,7 +178,7 @@ class MaxEntGRPO(LightningModule):
         return bool(self._progress.pending)
 
     def setup(self, stage: str) -> None:
-        config, trainer, data = self.config, self.trainer, self.trainer.datamodule
+        config, trainer, data = self.config, self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
         require(isinstance(data, PromptDataModule), "Pass a PromptDataModule to the Trainer as `datamodule`.")
         parallel = parallel_for(trainer.strategy)
         if self._is_loaded:

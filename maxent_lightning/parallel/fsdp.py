@@ -45,13 +45,13 @@ class Fsdp(ShardedWeights):
         # Lightning's own setting would also round the rotary frequencies, and sum gradients in 16 bits.
         precision = MixedPrecision(self._half_type, reduce_dtype=torch.float32, cast_root_forward_inputs=False)
         options: dict[str, Any] = self._options | {
-            "auto_wrap_policy": None,
             "device_id": self.device,
             "mixed_precision": self._strategy.mixed_precision or (precision if self._half_type else None),
             "sharding_strategy": self._strategy.sharding_strategy,
         }
+        options.pop("auto_wrap_policy", None)
         by_layer = ModuleWrapPolicy({type(layer) for layer in policy.layers})
-        inner = FullyShardedDataParallel(policy, **options | {"auto_wrap_policy": by_layer})
+        inner = FullyShardedDataParallel(policy, auto_wrap_policy=by_layer, **options)
         # A root keeps its weights gathered after a pass without gradients, so the root gets none.
         return cast(Policy, FullyShardedDataParallel(inner, **options))
 

@@ -47,11 +47,17 @@ class Sharded(Ranks):
 
     @torch.no_grad()
     def blend(self, reference: nn.Module, model: nn.Module, share: float) -> None:
-        shards = dict(reference.named_parameters())
+        """From the model's whole weights, since it may be cut otherwise than the reference, or have masters."""
+        left = dict(reference.named_parameters())
         for name, whole in self.whole_weights(model):
-            if isinstance(old := shards.get(name), DTensor):
-                new = distribute_tensor(whole, old.device_mesh, old.placements, src_data_rank=None)
-                old.to_local().lerp_(new.to_local().to(old.dtype), share)
+            if name not in left or left[name].shape != whole.shape:
+                continue
+            old: Tensor = left.pop(name)
+            if isinstance(old, DTensor):
+                whole = distribute_tensor(whole, old.device_mesh, old.placements, src_data_rank=None).to_local()
+                old = old.to_local()
+            old.lerp_(whole.to(old), share)
+        require(not left, "An average of weights cannot be sharded by this strategy. Set trainer.strategy to fsdp2.")
 
     def reference_state(self, reference: Policy) -> Mapping[str, object]:
         return get_model_state_dict(reference, options=StateDictOptions(full_state_dict=True, cpu_offload=True))

@@ -105,7 +105,7 @@ class _ChunkedScore(torch.autograd.Function):
         ctx.head, ctx.temperature = head, temperature
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, bias, targets, log_total, entropy)
-        return (target_logits - log_total)[:, 0], entropy[:, 0].clone() if with_entropy else None
+        return target_logits[:, 0] - log_total[:, 0], entropy[:, 0].clone() if with_entropy else None
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import peft
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import Linear, LoraLayer
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -44,7 +45,7 @@ class Adapters:
             path = found[1]
             held[found[2]] = tensor.clone()  # a sharded weight is whole only until the next one is read
             if len(held) == 3:
-                layer, base = model.get_submodule(path), held.pop("base_layer")
+                layer, base = cast(Linear, model.get_submodule(path)), held.pop("base_layer")
                 with torch.autocast(base.device.type, enabled=False):
                     change = held.pop("lora_B").float() @ held.pop("lora_A").float() * layer.scaling["default"]
                 yield f"{path}.weight", (base + (change.T if layer.fan_in_fan_out else change)).to(base.dtype)
@@ -59,7 +60,7 @@ def attach_adapters(model: PreTrainedModel, config: LoraConfig) -> Adapters:
         else:
             settings = peft.LoraConfig(
                 r=config.rank,
-                lora_alpha=config.alpha,
+                lora_alpha=config.alpha,  # type: ignore[arg-type]
                 target_modules=config.target_modules or "all-linear",
                 fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
                 task_type="CAUSAL_LM",

@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+from maxent_lightning import WeightAverage
 from tests.parallel.runs import EMA, SMALL_PASSES, assert_same, run, sampler
 from tests.parallel.strategies import NAMES, SHARD_WEIGHTS
 from tests.support.runs import OBJECTIVES
@@ -124,3 +125,15 @@ def test_all_ranks_skip_a_step_that_is_not_finite_on_one(cluster, name, model_di
     for outcome in cluster.run(lambda: spoiled(cluster.options(name))):
         assert outcome.series("skipped_steps") == [0, 1, 1]
         assert_same(outcome, expected)
+
+
+@pytest.mark.parametrize("name", ["ddp", "deepspeed_stage_2"])
+def test_a_callback_can_average_whole_weights(cluster, name, model_dir, tmp_path):
+    def averaged():
+        callback = WeightAverage(momentum=0.5, warmup_steps=1)
+        outcome = run(model_dir, 1, trainer=cluster.options(name, default_root_dir=tmp_path), callbacks=[callback])
+        return outcome.weights, {key: each.cpu() for key, each in callback.average.state_dict().items()}
+
+    weights, average = cluster.run(averaged)[0]
+    expected = {key: (each + weights[key]) / 2 for key, each in tiny_model().state_dict().items()}
+    torch.testing.assert_close(average, expected, rtol=0, atol=1e-6)
