@@ -266,3 +266,13 @@ def test_a_reward_written_for_trl_can_read_the_progress_and_log(model_dir, tmp_p
     table = json.loads(next(tmp_path.rglob("*_step_000002.json")).read_text())
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [row["extra/characters"] for row in rows] == [len(row["completion"]) for row in rows]
+
+
+@pytest.mark.parametrize("stop", [1, 3, 5, 6])
+def test_a_checkpoint_saved_by_hand_after_fit_resumes_exactly(model_dir, tmp_path, stop):
+    update = {"passes_per_rollout": 2}
+    fit(model_dir, stop, update=update).module.trainer.save_checkpoint(tmp_path / "by_hand.ckpt")
+    resumed = Recorder()
+    trainer = make_trainer(14, callbacks=[resumed])
+    trainer.fit(make_module(model_dir, update=update), make_data(), ckpt_path=tmp_path / "by_hand.ckpt")
+    assert torch.equal(resumed.weights, fit(model_dir, 14, update=update).weights)

@@ -12,6 +12,7 @@ _STEPS_OF_A_STREAM = 10**9
 class Host(Protocol):
     """What the data needs from the LightningModule that trains on it."""
 
+    trainer: Any
     tokenizer: Any
     seed: int
     current_epoch: int
@@ -32,8 +33,11 @@ class TrainingSteps:
         return _STEPS_OF_A_STREAM if rollouts is None else rollouts * self._host.steps_per_rollout
 
     def __iter__(self) -> Iterator[PromptStream]:
-        if self._host.current_epoch > self._stream.pass_index:
-            self._stream.start_pass(self._host.current_epoch)
+        limit = self._host.trainer.limit_train_batches
+        is_over = isinstance(limit, int) or limit < 1 or not self._stream.peek_rollout()
+        # Lightning also counts the epoch that max_steps cut short. A run that goes on finishes that pass first.
+        if is_over and self._host.current_epoch > self._stream.pass_index:
+            self._stream.start_pass(self._stream.pass_index + 1)
         while self._host.has_pending_updates or self._stream.peek_rollout():
             yield self._stream
 

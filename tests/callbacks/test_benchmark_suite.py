@@ -4,8 +4,8 @@ import pytest
 import torch.distributed as dist
 
 from maxent_lightning import BenchmarkSuite, Evaluation, PromptConfig, RewardConfig, RunError, SourceConfig, UsageError
+from maxent_lightning.callbacks.evaluating.benchmarks import SUITE, benchmark_sources
 from maxent_lightning.cli.run import validate as validate_command
-from maxent_lightning.evaluation.benchmarks import SUITE, benchmark_sources
 from tests.evaluation.helpers import Rows, Scripted, Supervised, stored, train, validate
 from tests.support.ranks import on_ranks
 from tests.support.runs import make_trainer, write_config
