@@ -58,7 +58,8 @@ def check_config_files(arguments: list[str]) -> None:
                 root = yaml.compose(file, yaml.SafeLoader)
         except (OSError, RecursionError, yaml.YAMLError) as error:
             raise UsageError(f"{path} cannot be read as YAML: {error}") from error
-        require(isinstance(root, yaml.MappingNode), f"{path} must hold sections such as `model:` and `data:`.")
+        if not isinstance(root, yaml.MappingNode):
+            raise UsageError(f"{path} must hold sections such as `model:` and `data:`.")
         _refuse_repeated_keys(root, path, seen=set())
 
 

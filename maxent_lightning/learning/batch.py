@@ -44,7 +44,7 @@ class Batch:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Batch":
         pairs = [Pair(tuple(prompt), tuple(completion)) for prompt, completion in state["pairs"]]
-        return cls(**state | {"pairs": pairs, "targets": Targets(**state["targets"])})
+        return replace(cls(**state), pairs=pairs, targets=Targets(**state["targets"]))
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, targets=Targets(**{name: t.to(device) for name, t in self.targets.tensors().items()}))

@@ -1,7 +1,7 @@
 """Weighing a rollout, and backpropagating the loss of one step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -174,8 +174,10 @@ class Learner:
             reference = logprobs if targets.reference_logprobs is None else targets.reference_logprobs
             metrics["kl"] = masked_mean(kl_estimate(logprobs, reference).flatten(), targets.mask.flatten())
         if targets.sampler_logprobs is not None:
-            has_own_old = targets.old_logprobs is not None and not self.config.uses_sampler_logprobs
-            gap = ((targets.old_logprobs if has_own_old else logprobs) - targets.sampler_logprobs).flatten()
+            own = (
+                logprobs if targets.old_logprobs is None or self.config.uses_sampler_logprobs else targets.old_logprobs
+            )
+            gap = (own - targets.sampler_logprobs).flatten()
             metrics["sampler/logprob_gap"] = masked_mean(gap.abs(), tokens)
             metrics["sampler/capped_frac"] = masked_mean((gap.exp() > self.mismatch_cap).float(), tokens)
         return metrics
@@ -218,5 +220,5 @@ def _true(flags: Tensor) -> list[int]:
     return flags.nonzero().flatten().tolist()
 
 
-def _as_floats(metrics: dict[str, Tensor | float]) -> dict[str, float]:
+def _as_floats(metrics: Mapping[str, Tensor | float]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items()}

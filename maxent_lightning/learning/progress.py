@@ -1,7 +1,7 @@
 """How far a run has come, beyond what Lightning counts."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from maxent_lightning.learning.batch import Batch
@@ -35,4 +35,4 @@ class Progress:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Progress":
         pending = [Batch.from_state_dict(batch) for batch in state["pending"]]
-        return cls(**state | {"pending": pending, "skipped": SkippedSteps(**state["skipped"])})
+        return replace(cls(**state), pending=pending, skipped=SkippedSteps(**state["skipped"]))

@@ -15,7 +15,7 @@ from maxent_lightning.sampling.drafts import Draft, Drafts
 
 
 def sample_unshared(policy: Policy, drafts: Drafts) -> None:
-    model = policy.model
+    model: Any = policy.model  # `generate` comes from a mixin that PreTrainedModel does not declare
     # `generate` fills whatever a call leaves unset, a repetition penalty for one, from the model's own settings.
     own_settings, model.generation_config = model.generation_config, transformers.GenerationConfig()
     try:

@@ -14,7 +14,7 @@ UNSHARED = {"lfm2", "mamba"}
 
 
 def random_rows(seed=0):
-    """Short completions, long ones, a single token, shared beginnings and a duplicate: every way that rows are packed."""
+    """Short and long completions, a single token, shared beginnings and a duplicate: every kind of packing."""
     rng = random.Random(seed)
 
     def tokens(count):
