@@ -203,3 +203,8 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
         self.stop_signal, trainer.should_stop, loop = stop_signal, True, trainer.fit_loop
         self._limits = trainer.limit_val_batches, loop.min_epochs, loop.epoch_loop.min_steps
         trainer.limit_val_batches, loop.min_epochs, loop.epoch_loop.min_steps = 0, 0, None
+
+
+def told_to_stop(trainer: Trainer) -> bool:
+    """Whether this rank has had a signal during training. `Checkpoint` runs last, so it may have yet to act on it."""
+    return any(each._request.signal for each in callbacks_of(trainer) if isinstance(each, Checkpoint))

@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 from transformers import PreTrainedModel
 
-from maxent_lightning.callbacks.checkpoint import Checkpoint
+from maxent_lightning.callbacks.checkpoint import told_to_stop
 from maxent_lightning.callbacks.host import Acting, as_host, parallel_of
 from maxent_lightning.errors import UsageError
 from maxent_lightning.evaluation.drawing import Drawing
@@ -45,17 +45,13 @@ class Evaluator:
         """The set's groups, in order."""
         bar = self.trainer.progress_bar_callback
         for start in range(0, len(prompts), drawing.batch_size):
-            if self.can_wait and any(self.actor.parallel.gather(self._is_told_to_stop)):
+            if self.can_wait and any(self.actor.parallel.gather(lambda: told_to_stop(self.trainer))):
                 raise Postponed
             batch = prompts[start : start + drawing.batch_size]
             if isinstance(bar, Display):
                 activity = f"evaluating {name} ({drawing.decoding})"
                 bar.show_activity(activity, start / len(prompts), (start + len(batch)) / len(prompts))
             yield drawing.draw(self.actor, batch, name, start, self.step)
-
-    def _is_told_to_stop(self) -> bool:
-        """`Checkpoint` runs last, so it has yet to act on a signal that arrived during this step."""
-        return any(each._request.signal for each in self.trainer.checkpoint_callbacks if isinstance(each, Checkpoint))
 
 
 @contextmanager
