@@ -23,10 +23,14 @@ def plain(text: str) -> Text:
 
 
 def announce(trainer: Trainer, step: int, metrics: Mapping[str, float]) -> None:
-    """One line of results, above the progress bar if there is one."""
-    if metrics and trainer.is_global_zero and (bar := trainer.progress_bar_callback):
-        results = "  ".join(f"{name} {value:.3f}" for name, value in metrics.items())
-        bar.print(visible(f"step {step}  {results}"))
+    """One line of results, above the progress bar if there is one. `validate` prints it with or without a bar."""
+    if not (metrics and trainer.is_global_zero):
+        return
+    line = visible("  ".join([f"step {step}", *(f"{name} {value:.3f}" for name, value in metrics.items())]))
+    if bar := trainer.progress_bar_callback:
+        bar.print(line)
+    elif trainer.state.fn == "validate":
+        print(line)
 
 
 def print_comparison(before: Mapping[str, float], after: Mapping[str, float], last_step: int) -> None:

@@ -23,7 +23,8 @@ FINAL = "final"
 AVERAGED = "averaged"
 CONFIG = "config.yaml"
 HUB_RECORD = "hub.json"
-_OTHER_RESULTS = ("evaluations", "rich_completions", "report.html", HUB_RECORD)
+_RESULTS_BY_STEP = ("evaluations", "rich_completions")
+_OTHER_RESULTS = (*_RESULTS_BY_STEP, "report.html", HUB_RECORD)
 
 
 def require_writable(run: Path) -> None:
@@ -89,6 +90,8 @@ def set_aside_after(run: Path, step: int) -> None:
         aside.mkdir()
         for record in filter(Path.exists, [run / METRICS, run / CONFIG]):
             shutil.copy(record, aside)
+        for results in filter(Path.exists, (run / name for name in _RESULTS_BY_STEP)):
+            shutil.copytree(results, aside / results.name)
         for folder in filter(Path.exists, [run / FINAL, run / AVERAGED, *later]):
             folder.rename(aside / folder.name)
     log.warning("Moved what came after step %d to %s.", step, aside)

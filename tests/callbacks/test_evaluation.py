@@ -190,6 +190,18 @@ def test_the_run_ends_with_a_table_of_before_and_after(model_dir, tmp_path, caps
     assert "before" not in capsys.readouterr().out
 
 
+def test_validate_prints_its_results_without_a_progress_bar(model_dir, tmp_path, capsys):
+    metrics = validate(model_dir, tmp_path, Evaluation(), trainer={"enable_progress_bar": False})
+    assert f"step 0  eval/mean_at_4 {metrics['eval/mean_at_4']:.3f}" in capsys.readouterr().out
+
+
+def test_going_back_keeps_the_evaluations_of_the_checkpoints_set_aside(model_dir, tmp_path):
+    train(model_dir, tmp_path, [Evaluation(), Checkpoint(every_n_steps=1)])
+    results = stored(tmp_path / "evaluations/eval/step-000002")
+    train(model_dir, tmp_path, [Evaluation(), Checkpoint()], 3, ckpt_path=tmp_path / "checkpoint-1/training.ckpt")
+    assert stored(tmp_path / "superseded-1/evaluations/eval/step-000002") == results
+
+
 def test_validate_logs_once_at_the_checkpoints_step(model_dir, tmp_path):
     run, module = train(model_dir, tmp_path, [Evaluation(), Checkpoint()]), make_module(model_dir)
     trainer = make_trainer(callbacks=[Evaluation()], logger=(rows := Rows()), default_root_dir=tmp_path)
