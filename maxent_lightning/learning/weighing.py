@@ -81,7 +81,9 @@ def _answer_keys(group: Group) -> list[str | int | None]:
 
 
 def _modes_found(group: Group) -> int:
-    return len({grade.key or row for row, grade in enumerate(group.grades) if (grade.reward or 0) > 0})
+    """How many different correct answers were rewarded. A wrong one may earn a reward too, for its format."""
+    keys = zip(_answer_keys(group), group.grades, strict=True)
+    return len({key for key, grade in keys if key is not None and (grade.reward or 0) > 0})
 
 
 def _per_row(values: Sequence[object], like: Tensor) -> Tensor:
