@@ -8,8 +8,8 @@ from contextlib import closing
 from itertools import count, islice
 from statistics import fmean
 
+import torch
 from lightning.fabric import Fabric
-from torch import Tensor
 from transformers import AutoTokenizer
 
 from maxent_lightning import (
@@ -32,7 +32,7 @@ from maxent_lightning import (
 SEED = 0
 
 
-def train(fabric: Fabric, config: MethodConfig, data: PromptDataModule, rollouts: int) -> dict[str, Tensor]:
+def train(fabric: Fabric, config: MethodConfig, data: PromptDataModule, rollouts: int) -> dict[str, torch.Tensor]:
     """Returns the trained weights. All ranks run this on the same prompts; the actor and learner share out the work."""
     parallel = parallel_for(fabric.strategy)
     tokenizer = AutoTokenizer.from_pretrained(config.policy.name_or_path)
@@ -45,6 +45,7 @@ def train(fabric: Fabric, config: MethodConfig, data: PromptDataModule, rollouts
 
     step = 0
     with closing(RewardSet(config.rewards)) as rewards, fabric.autocast():
+        torch.set_autocast_cache_enabled(False)  # or every pass would use its 16-bit copies of the first weights
         for rollout, prompts in enumerate(islice(endless_prompts(data), rollouts)):
             groups = actor.draw(prompts, config.generation, rewards, (SEED, rollout, 0), step).groups
             for batch in learner.split(learner.weigh(groups)):
@@ -71,6 +72,7 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("--strategy", default="auto")
     parser.add_argument("--devices", type=int, default=1)
+    parser.add_argument("--precision", default="32-true", choices=["32-true", "bf16-mixed"])
     parser.add_argument("--rollouts", type=int, default=20)
     arguments = parser.parse_args()
 
@@ -80,6 +82,6 @@ if __name__ == "__main__":
         rewards=RewardConfig(functions=["task_accuracy"]),
         optimizer=OptimizerConfig(learning_rate=1e-5, schedule="constant"),
     )
-    fabric = Fabric(strategy=arguments.strategy, devices=arguments.devices)
+    fabric = Fabric(strategy=arguments.strategy, devices=arguments.devices, precision=arguments.precision)
     fabric.launch()
     train(fabric, config, PromptDataModule("multiples", prompt=PromptConfig(prefill="\\boxed{")), arguments.rollouts)

@@ -57,3 +57,19 @@ def test_on_several_ranks(cluster, name, model_dir):
     expected = cluster.alone(lambda options: run(model_dir, 6, trainer=options, **GROUPS))
     for result in cluster.run(lambda: with_fabric(model_dir, cluster.options(name, strategies))):
         assert_same_update(result, expected)
+
+
+def test_mixed_precision_sees_each_update(model_dir):
+    """An autocast that outlasts a step would go on using its 16-bit copies of the first weights."""
+    options = {"accelerator": "cpu", "precision": "bf16-mixed"}
+    assert_same_update(with_fabric(model_dir, options), run(model_dir, 6, trainer=options, **GROUPS))
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
+def test_mixed_precision_on_several_ranks(cluster, name, model_dir):
+    def both():
+        expected = run(model_dir, 6, trainer=cluster.options(name, precision="bf16-mixed"), **GROUPS)
+        return with_fabric(model_dir, cluster.options(name, strategies, precision="bf16-mixed")), expected
+
+    for result, expected in cluster.run(both):
+        assert_same_update(result, expected)
