@@ -15,7 +15,8 @@ def load_models(
 ) -> tuple[Policy, Policy | None]:
     """The policy and, if the method needs a second model, the reference. They are whole only in the host's memory."""
     parallel.prepare(config)
-    with parallel.loading():
+    # A Trainer may have made a GPU the default device, where both would be whole and adapters would miss the seed.
+    with parallel.loading(), torch.device("cpu"):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # new adapters must be the same on every rank
             policy = load_policy(config.policy, tokenizer)
