@@ -29,8 +29,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+GSM8K ?= $(MAXENT_DATA_DIR)/gsm8k_test.jsonl
 bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks.against_trl $(ARGS)
+	$(BIN)/python -m benchmarks.against_trl "$(GSM8K)" $(ARGS)
 
 # torch goes in first and alone, so that no other package chooses a build for it.
 .venv/installed: pyproject.toml constraints.txt

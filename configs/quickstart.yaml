@@ -14,10 +14,12 @@ model:
   rewards:
     functions: [task_accuracy]
   objective:
-    name: grpo
+    name: maxent_entropy
     aggregation: dr_grpo
     scale_rewards: false
-    answer_entropy: 0.8  # 0 is plain Dr. GRPO, which soon gives the same answer every time
+    # With both of these at 0 it is plain Dr. GRPO.
+    alpha: 0.15  # pays for entropy in each token
+    answer_entropy: 0.8  # pays for variety among a group's right answers
   optimizer:
     learning_rate: 1.0e-5
     schedule: constant

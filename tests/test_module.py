@@ -197,12 +197,20 @@ class TestReference:
         expected = initial_weights(model_dir).lerp(fit(model_dir, 1, objective={"beta": 0.1}).weights, 0.25)
         torch.testing.assert_close(flat(run.module.reference), expected, atol=1e-7, rtol=0)
         assert run.series("maxent/ref_ema_applied") == [1, 0]
-        frozen = fit(model_dir, 1, objective={"beta": 0.1}, reference={"ema": {"enabled": False}})
-        assert "maxent/ref_ema_applied" not in frozen.metrics[0]
+
+    @pytest.mark.parametrize(
+        ("alpha", "enabled", "trails"), [(0.1, None, True), (0.1, False, False), (0, None, False), (0, True, True)]
+    )
+    def test_it_trails_by_default_unless_the_objective_is_in_effect_grpo(self, model_dir, alpha, enabled, trails):
+        run = fit(model_dir, 1, objective={"alpha": alpha, "beta": 0.1}, reference={"ema": {"enabled": enabled}})
+        assert ("maxent/ref_ema_applied" in run.metrics[0]) == trails
 
     def test_another_vocabulary_or_a_trailing_other_architecture_is_refused(self, model_dir, tmp_path):
 
-        groups = {"objective": {"beta": 0.1}, "reference": {"name_or_path": save_tiny_model(tmp_path, "phi3")}}
+        groups = {
+            "objective": {"alpha": 0.1, "beta": 0.1},
+            "reference": {"name_or_path": save_tiny_model(tmp_path, "phi3")},
+        }
         with pytest.raises(UsageError, match=r"model\.reference\.ema needs the policy's architecture"):
             fit(model_dir, **groups)
         tokenizer = tiny_tokenizer()

@@ -18,7 +18,7 @@ from maxent_lightning.config.checks import above
 from maxent_lightning.evaluation.terminal import plain, visible
 
 _ENDLESS = 10**9  # the steps that a stream claims to have
-_BAR_WIDTH = 20
+_BAR_WIDTH = 12  # so that the line fits 80 columns
 
 
 class ProgressBar(callbacks.ProgressBar):

@@ -12,6 +12,7 @@ from maxent_lightning.callbacks.host import Controlled
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.config.policy import LoraConfig
 from maxent_lightning.errors import UsageError, require
+from maxent_lightning.parallel import check_can_resume
 from maxent_lightning.storage.checkpoints import (
     CONTROLLER_STATE,
     TRAINER_STATE,
@@ -50,6 +51,8 @@ def resume(
         _require_same_kind(module.config, folder, training)
     state = folder / TRAINING_STATE
     if state.is_file() or (state.is_dir() and training):  # only the strategy that wrote shards can read them
+        if training:
+            check_can_resume(trainer.strategy, state)
         return str(state)
     if not isinstance(module, Controlled):
         raise UsageError(f"{type(module).__name__} cannot be restored from {folder}. Load it with from_pretrained.")

@@ -21,6 +21,7 @@ _UNKNOWN_KEY = re.compile(
     r"|Group '([\w.]+)' does not accept option '([\w.]+)'"
     r"|^Option '([\w.]+)' is not accepted"
 )
+_QUOTED = r"'(\w+)'"
 _OUT_OF_MEMORY = (
     "Out of memory. Lower model.update.micro_batch_tokens or sampler.memory_gb, turn on "
     "model.policy.activation_checkpointing, or train adapters with model.policy.lora."
@@ -79,13 +80,25 @@ def _refuse_repeated_keys(node: yaml.Node, path: str, seen: set[yaml.Node]) -> N
         _refuse_repeated_keys(child, path, seen)
 
 
-def with_suggestion(message: str, known_keys: Iterable[str]) -> str:
-    """If the message is about an unknown key, say which known one it resembles, also from another group."""
-    found = _UNKNOWN_KEY.search(message)
-    if not found:
-        return message
-    key, known_keys = ".".join(filter(None, found.groups())), list(known_keys)
-    misplaced = [known for known in known_keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
+def reworded(message: str, known_keys: Iterable[str]) -> str:
+    """The parser's complaint in a line, where it is one of the common ones."""
+    if found := _UNKNOWN_KEY.search(message):
+        return _unknown(".".join(filter(None, found.groups())), list(known_keys))
+    key = found[1] if (found := re.match(r'Parser key "([\w.]+)"', message)) else None
+    if key and (found := re.search(r"Option '([\w.]+)' is not accepted", message)):
+        return f"There is no setting {found[1]} under {key}. --{key}.help lists them."
+    if key and (found := re.fullmatch(r".*\s+Expected a typing.Literal\[(.*)\]\. Got value: (.*)", message)):
+        return f"{key} must be one of {', '.join(re.findall(_QUOTED, found[1]))}, not {found[2]}."
+    if key and (found := re.fullmatch(r".*\s+Expected a <class 'list'>\. Got value: (.*)", message)):
+        return f"{key} must be a list, such as [{found[1]}]."
+    return message
+
+
+def _unknown(key: str, known_keys: list[str]) -> str:
+    """Suggest the key that it misspells, or else the one of that name in another group, best of the same section."""
+    section, name = key.partition(".")[0], key.rpartition(".")[2]
+    misplaced = [known for known in known_keys if known.rpartition(".")[2] == name]
+    misplaced = [known for known in misplaced if known.startswith(f"{section}.")] or misplaced
     guesses = difflib.get_close_matches(key, known_keys, 1, 0.9) or difflib.get_close_matches(key, misplaced, 1, 0)
     guesses = guesses or difflib.get_close_matches(key, known_keys, 1, 0.75)
     return f"There is no setting {key}. " + (f"Did you mean {guesses[0]}?" if guesses else "--help lists them all.")

@@ -20,10 +20,11 @@ from maxent_lightning.callbacks.host import callbacks_of
 from maxent_lightning.callbacks.start import resume
 from maxent_lightning.callbacks.wandb_id import KeepWandbId
 from maxent_lightning.cli.callbacks import add_sections, apply_enable_checkpointing, run_callbacks
-from maxent_lightning.cli.messages import check_config_files, short_errors, with_suggestion
+from maxent_lightning.cli.messages import check_config_files, reworded, short_errors
 from maxent_lightning.data import PromptDataModule
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.module import MaxEntGRPO
+from maxent_lightning.parallel import trains_in_children
 from maxent_lightning.preflight import check_automatic_settings
 from maxent_lightning.sampling import vllm  # noqa: F401  (only imported samplers are known by their short names)
 from maxent_lightning.sampling.builtin import BuiltinSampler
@@ -45,6 +46,10 @@ def fit(arguments: list[str]) -> None:
         cli = RunCLI("fit", arguments)
         trainer = cli.trainer
         check_automatic_settings(trainer)
+        require(
+            not trains_in_children(trainer.strategy),
+            "A spawned or forked run cannot be told to save and stop. Set trainer.strategy to ddp.",
+        )
         path = resume(trainer, cli.model, cli.config.ckpt_path)
         if path and continues_here(trainer):
             next(each for each in callbacks_of(trainer) if isinstance(each, KeepWandbId)).prepare_resume(trainer)
@@ -64,6 +69,9 @@ def validate(arguments: list[str]) -> None:
 
 class RunCLI(LightningCLI):
     """Parses a command's arguments and builds its objects. It loads no model and runs nothing."""
+
+    config_dump: dict[str, Any] = {}  # noqa: RUF012
+    """LightningCLI would fill this for hyperparameters that we do not save, and fail on an enum such as Timer's."""
 
     def __init__(self, command: str, arguments: list[str]) -> None:
         sys.path.append(str(Path.cwd()))  # so that a class_path can name the user's own files
@@ -95,7 +103,7 @@ class RunCLI(LightningCLI):
         try:
             super().parse_arguments(parser, args)
         except argparse.ArgumentError as error:
-            raise UsageError(with_suggestion(str(error), parser.get_defaults().keys())) from error
+            raise UsageError(reworded(str(error), parser.get_defaults().keys())) from error
         require(0 <= self.config.seed_everything < 2**32, "seed_everything must be from 0 to 2**32 - 1.")
 
     def before_instantiate_classes(self) -> None:

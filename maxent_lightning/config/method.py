@@ -60,7 +60,8 @@ class MethodConfig:
 
     @property
     def uses_ema(self) -> bool:
-        return self._allows_ema and self.reference.ema.enabled is not False
+        ema, is_grpo = self.reference.ema, not (self.objective.alpha or self.objective.is_listwise)
+        return self._allows_ema and (ema.is_requested or (ema.enabled is None and not is_grpo))
 
     @property
     def _allows_ema(self) -> bool:
@@ -85,6 +86,8 @@ class MethodConfig:
         if self.reference_kind == "none":
             reason = "while model.objective.beta is 0 and no controller watches the KL"
             unused(self.reference, "model.reference", ["source", "name_or_path", "revision"], reason)
+        if self.reference_kind == "rollout" and self.update.steps_per_rollout == 1 and not self.uses_sampler_logprobs:
+            log.warning("With model.reference.source policy and one step per rollout, the KL is always 0.")
         require(
             self._allows_ema or not self.reference.ema.is_requested,
             "model.reference.ema needs maxent_entropy or maxent_listwise, a reference model in use, and no LoRA.",

@@ -8,6 +8,7 @@ from maxent_lightning.config.plugins import Advantage, Aggregation, EntropyTerm,
 from maxent_lightning.errors import require
 
 _SECTION = "model.objective"
+_DR_GRPO = ("grpo", "dr_grpo", False, None)
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,10 @@ class ObjectiveConfig:
         at_least(1, _SECTION, pass_at_k=self.pass_at_k, tail_tokens=self.tail_tokens)
         above(0, _SECTION, top_entropy_share=self.top_entropy_share)
         between(0, 1, _SECTION, top_entropy_share=self.top_entropy_share)
+        require(
+            not self.xdr or (self.name, self.aggregation, self.scale_rewards, self.seed_grpo) == _DR_GRPO,
+            f"{_SECTION}.xdr needs name grpo, aggregation dr_grpo, scale_rewards false and no seed_grpo.",
+        )
         self._check_against_name()
         self._check_combinations()
 
@@ -153,9 +158,9 @@ class ObjectiveConfig:
         token_settings = ["scale_rewards", "pass_at_k", "advantage", "surrogate", "aggregation", "top_entropy_share"]
         foreign = {
             "grpo": ["alpha", "entropy_term", "entropy_bonus", "listwise"],
-            "grpo_entropy_bonus": ["alpha", "entropy_term", "listwise", "xdr", "pass_at_k"],
-            "maxent_entropy": ["entropy_bonus", "listwise", "seed_grpo", "xdr"],
-            "maxent_listwise": ["alpha", "entropy_term", "entropy_bonus", "seed_grpo", "xdr", *token_settings],
+            "grpo_entropy_bonus": ["alpha", "entropy_term", "listwise", "pass_at_k"],
+            "maxent_entropy": ["entropy_bonus", "listwise", "seed_grpo"],
+            "maxent_listwise": ["alpha", "entropy_term", "entropy_bonus", "seed_grpo", *token_settings],
         }
         unused(self, _SECTION, foreign[self.name], f"when {_SECTION}.name is {self.name}")
         if self.name == "grpo_entropy_bonus":
@@ -176,8 +181,4 @@ class ObjectiveConfig:
         require(
             not (self.pass_at_k and self.answer_entropy),
             f"{_SECTION}.pass_at_k needs rewards of 0 or 1, which answer_entropy changes. Choose one of them.",
-        )
-        require(
-            not self.xdr or (self.aggregation == "dr_grpo" and not self.scale_rewards and not self.seed_grpo),
-            f"{_SECTION}.xdr needs aggregation dr_grpo, scale_rewards false and no seed_grpo.",
         )

@@ -63,7 +63,7 @@ class EmaConfig:
     """Let the reference trail the policy as an exponential moving average."""
 
     enabled: bool | None = None
-    """Null means on for maxent_entropy and maxent_listwise whenever the reference is a second model."""
+    """Null means on for maxent_listwise and for an alpha above 0, whenever the reference is a second model."""
     momentum: float = 0.995
     """Share of the reference that each update keeps."""
     interval: int = 10

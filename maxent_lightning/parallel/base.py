@@ -46,6 +46,13 @@ class Parallel:
         """What `compute` returns on each rank. If it raises on one, it raises on all, so that none is left waiting."""
         return [compute()]
 
+    def using_shards(self) -> AbstractContextManager[None]:
+        """Encloses, within `gather`, a call in which a sharded model makes collective calls of its own.
+
+        The others would wait inside those for a rank that failed, so there an error ends its process at once.
+        """
+        return nullcontext()
+
     # Setting up
 
     def prepare(self, config: MethodConfig) -> None:

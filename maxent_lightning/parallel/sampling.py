@@ -56,9 +56,8 @@ class ShardedWeights(Sharded):
     @contextmanager
     def _gathered(self, policy: Policy) -> Iterator[Policy]:
         try:
-            self._is_in_step = False
-            self._twin.fill(self.whole_weights(policy.model))
-            self._is_in_step = True
+            with self.using_shards():
+                self._twin.fill(self.whole_weights(policy.model))
             yield self._twin.policy
         finally:
             self._twin.empty()

@@ -4,7 +4,8 @@ It is sharded by FSDP2 under all of them, out of the strategy's sight. So no che
 changes, and one that trails the policy stays in float32, which DeepSpeed would not allow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 
 import torch
@@ -29,6 +30,12 @@ class Sharded(Ranks):
             not config.optimizer.implementation.endswith("8bit"),
             "An 8-bit model.optimizer.implementation cannot be sharded. Use fused, or set trainer.strategy to ddp.",
         )
+
+    @contextmanager
+    def using_shards(self) -> Iterator[None]:
+        self._is_in_step = False
+        yield
+        self._is_in_step = True
 
     def shard_reference(self, reference: Policy) -> None:
         if not isinstance(reference, FSDPModule):

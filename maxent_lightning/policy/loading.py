@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -65,6 +66,8 @@ def _hub_options(config: PolicyConfig) -> dict[str, Any]:
 
 @contextmanager
 def _explained(config: PolicyConfig, setting: str) -> Iterator[None]:
+    name = config.name_or_path
+    require(name[0] not in "./~" or Path(name).is_dir(), f"{setting}.name_or_path: there is no folder {name}.")
     try:
         yield
     except (OSError, ValueError, ImportError) as error:

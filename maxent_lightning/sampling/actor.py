@@ -102,7 +102,7 @@ class Actor:
     ) -> Drawn:
         """Tell the sampler what the next rollout will ask for. Returns no groups, only what that took."""
         started, mine = time.perf_counter(), self._mine(make_requests(prompts, generation.num_generations, seed))
-        self.sampler.sample_ahead(self._source(step, allow_stale=True), mine, generation)
+        self.sampler.announce(self._source(step, allow_stale=True), mine, generation)
         drawn = self._reported(self.parallel.gather(self.sampler.report))
         drawn.seconds.update({"sample": time.perf_counter() - started})
         return drawn

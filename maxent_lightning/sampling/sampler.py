@@ -73,7 +73,7 @@ class Sampler(ABC):
     def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:  # noqa: B027
         """Get ready, or refuse the run, on every rank and before the model is loaded."""
 
-    def sample_ahead(self, source: Source, requests: Sequence[Request], generation: GenerationConfig) -> None:  # noqa: B027
+    def announce(self, source: Source, requests: Sequence[Request], generation: GenerationConfig) -> None:  # noqa: B027
         """These requests will probably come next. An engine that can work while the model trains may start on them."""
 
     def report(self) -> Report:

@@ -77,13 +77,20 @@ def best_checkpoint(run: Path) -> Path:
     state = files.read_json(last / TRAINER_STATE) if last and (last / TRAINER_STATE).exists() else {}
     require(state.get("best_global_step"), f"{run} records no best checkpoint. Train with checkpoint.monitor.")
     here = checkpoint_folder(run, state["best_global_step"])
-    return here if here.exists() else Path(state["best_model_checkpoint"])
+    if here.exists():
+        return here
+    # The run was resumed from another directory, which a new run may have taken over since.
+    there = Path(state["best_model_checkpoint"])
+    theirs = files.read_json(there / TRAINER_STATE) if (there / TRAINER_STATE).exists() else {}
+    is_same = all(theirs.get(key) == state[key] for key in ("best_global_step", "best_metric"))
+    require(is_same, f"The best checkpoint of {run} was {there}, which has since been deleted or replaced.")
+    return there
 
 
 def set_aside_after(run: Path, step: int) -> None:
     """When a run goes on from an earlier checkpoint, keep what followed it, but out of the way."""
     later = [folder for each, folder in list_checkpoints(run).items() if each > step]
-    if not later:
+    if not later and not ((run / FINAL).exists() and max(MetricsTable.read(run / METRICS).rows, default=0) > step):
         return
     aside = next(folder for number in count(1) if not (folder := run / f"superseded-{number}").exists())
     with files.writing(aside):

@@ -14,6 +14,7 @@ from maxent_lightning.callbacks import checkpoint as checkpoint_module
 from maxent_lightning.errors import ResumableError
 from maxent_lightning.parallel import Parallel
 from maxent_lightning.publishing import publish
+from maxent_lightning.storage.run import best_checkpoint
 from tests.support.stored import AtStep, outcome, steps_saved, train, weight_bytes
 
 
@@ -164,3 +165,25 @@ def test_weights_that_a_strategy_left_empty_are_never_a_checkpoint(model_dir, tm
 def test_bad_settings(settings):
     with pytest.raises(UsageError, match=f"checkpoint.{next(iter(settings))}"):
         Checkpoint(**settings)
+
+
+def test_a_best_checkpoint_in_another_directory_is_used_only_while_it_is_the_same(model_dir, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+
+    def best_at_step_1(run, score, **options):
+        checkpoint = Checkpoint(monitor="eval/score", overwrite=run == first)
+        train(model_dir, run, checkpoint, Scores({1: score}), **options)
+
+    best_at_step_1(first, 0.9)
+    best_at_step_1(second, 0.9, steps=3, start=first / "checkpoint-2")
+    assert best_checkpoint(second) == first / "checkpoint-1"
+    best_at_step_1(first, 0.2)
+    with pytest.raises(UsageError, match="deleted or replaced"):
+        best_checkpoint(second)
+
+
+def test_going_back_keeps_a_later_final_model_that_no_checkpoint_holds(model_dir, tmp_path):
+    train(model_dir, tmp_path, Checkpoint(every_n_steps=2, at_end=False), steps=3)
+    before = weight_bytes(tmp_path / "final")
+    train(model_dir, tmp_path, Checkpoint(), steps=4, start="last")
+    assert weight_bytes(tmp_path / "superseded-1" / "final") == before

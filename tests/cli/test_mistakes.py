@@ -41,10 +41,16 @@ def needs_a_column(completions, difficulty):
     ("flags", "named"),
     [
         ("--model.objectiv.alpha 1", "model.objective.alpha"),
-        ("--model.objective.name gpro", "grpo"),
+        ("--model.objective.name GRPO", "must be one of grpo, grpo_entropy_bonus"),
+        ("--model.sampling.max_completion_length 3", "model.generation.max_completion_length"),
+        ("--model.policy.lora.r 2", "no setting r under model.policy.lora"),
+        ("--model.rewards.functions format", "must be a list, such as [format]"),
+        ("--model.objective.xdr.tau 1", "needs name grpo, aggregation dr_grpo"),
+        ("--trainer.strategy ddp_spawn", "trainer.strategy"),
+        ("--hub.repo_id YOUR_HF_USER/model", "placeholder"),
         ("--model.objective.alpha -1", "model.objective.alpha"),
         ("--model.policy.lora.rank 0", "model.policy.lora.rank"),
-        ("--model.policy.name_or_path ./nowhere", "nowhere"),
+        ("--model.policy.name_or_path ./nowhere", "no folder ./nowhere"),
         ("--model.policy.name_or_path .", "model.policy.name_or_path"),
         ("--model.generation.max_completion_length 2040", "context of 2048"),
         ("--model.update.updates_per_rollout 13", "model.update.updates_per_rollout"),
@@ -85,6 +91,11 @@ def test_a_bad_flag(config, no_weights, capsys, flags, named):
 def test_a_bad_config_file(config, no_weights, tmp_path, capsys, text, named):
     (tmp_path / "more.yaml").write_text(text)
     assert named in failure(["fit", "--config", config, "--config", "more.yaml"], capsys)
+
+
+def test_a_callback_with_an_enum_default_is_no_mistake(config, tmp_path):
+    main(["fit", "--config", config, "--trainer.callbacks+=lightning.pytorch.callbacks.Timer"])
+    assert "Timer" in (tmp_path / "run" / "config.yaml").read_text()
 
 
 def test_no_config_at_all(capsys):

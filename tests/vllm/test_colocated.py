@@ -120,7 +120,7 @@ def _check_sleep(model, folder):
             set_up(sampler(gpu_memory_utilization=0.5), model)
         patch.setattr(colocated, "engine_for", lambda _: engine)
         assert_in_sync(train([ROWS[:2]]).metrics)  # each rollout follows an evaluation of the same step
-        assert set(levels) == {2} and is_asleep_in_update == [True] * 3
+        assert levels[:7] == [2, 1, 2, 1, 2, 1, 2] and is_asleep_in_update == [True] * 3
         run = train([], sync_interval=2)
         assert set(levels) == {1} and run.series("sampler/syncs") == [1, 0, 1]
         assert run.series("sampler/stale") == [0, 12, 0]

@@ -67,7 +67,7 @@ _OPTIONS = [
             ),
             *only(
                 MAXENT,
-                option("maxent_reference_ema_enabled", FLAG, True, "model.reference.ema.enabled"),
+                option("maxent_reference_ema_enabled", FLAG, True, always("model.reference.ema.enabled")),
                 *only(
                     _EMA,
                     option("maxent_reference_ema_beta", SHARE, 0.995, "model.reference.ema.momentum"),

@@ -85,7 +85,7 @@ class VllmColocatedSampler(VllmSampler):
             "enable_sleep_mode": self.sleep,
         }
         self._engine, self._synced_step = engine_for(self.engine_options | options | _FIXED_OPTIONS), None
-        self._rest(self._engine)
+        self._rest(self._engine, keep_weights=self.sync_interval > 1)
 
     def sample(
         self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
@@ -99,7 +99,8 @@ class VllmColocatedSampler(VllmSampler):
             report.counts["sampler/stale"] += order.missing if self._synced_step != source.step else 0
             self._fill(engine, order)
         finally:
-            self._rest(engine)
+            # After a training draw the next step replaces them, but an evaluation goes on with its next batch.
+            self._rest(engine, keep_weights=self.sync_interval > 1 or not source.allows_stale)
         return order.groups
 
     def close(self) -> None:
@@ -125,10 +126,9 @@ class VllmColocatedSampler(VllmSampler):
                 order.accept(place, outputs)
             order.rounds += 1
 
-    def _rest(self, engine: Engine) -> None:
+    def _rest(self, engine: Engine, keep_weights: bool) -> None:
         if not self.sleep or engine.is_on_cpu:
             return
-        keep_weights = self.sync_interval > 1  # otherwise the next step replaces them anyway
         engine.sleep(keep_weights)
         if not keep_weights:
             self._synced_step = None

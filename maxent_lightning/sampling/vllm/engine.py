@@ -108,6 +108,10 @@ def _output(completion: Any) -> Output:
 
 @contextmanager
 def _apart() -> Iterator[None]:
-    """vLLM reseeds and advances the global generators, and must not run under the training step's autocast."""
-    with isolate_rng(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        yield
+    """vLLM changes the global generators and the TF32 setting, and must not run under the training step's autocast."""
+    precision = torch.get_float32_matmul_precision()
+    try:
+        with isolate_rng(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        torch.set_float32_matmul_precision(precision)

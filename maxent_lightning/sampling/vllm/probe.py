@@ -50,7 +50,8 @@ def _gap(source: Source, outputs: Sequence[Output]) -> float:
     prompt = tuple(probe(source).prompt_ids)
     pairs = [Pair(prompt, tuple(min(token, last_token) for token in output.token_ids)) for output in outputs]
     scorer = Scorer(temperature=1.0, entropy=None, pooling=None, tail_tokens=None, width=_COMPLETION_TOKENS)
-    ours = scorer(source.policy, pairs)  # one pass on every rank, as a sharded model needs
+    with source.parallel.using_shards():
+        ours = scorer(source.policy, pairs)  # one pass on every rank, as a sharded model needs
     theirs = torch.tensor([logprob for output in outputs for logprob in output.logprobs or ()])
     return float((ours.logprobs[ours.mask].cpu() - theirs).abs().mean())
 

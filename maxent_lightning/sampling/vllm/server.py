@@ -19,7 +19,7 @@ from maxent_lightning.rollout import Completion
 from maxent_lightning.sampling.builtin import BuiltinSampler
 from maxent_lightning.sampling.sampler import Listener, Report, Request, Source
 from maxent_lightning.sampling.vllm.base import VllmSampler, require_vllm
-from maxent_lightning.sampling.vllm.client import Client, base_url
+from maxent_lightning.sampling.vllm.client import Client, ServerDown, base_url
 from maxent_lightning.sampling.vllm.flight import Flight
 from maxent_lightning.sampling.vllm.order import Order, check_limits
 from maxent_lightning.sampling.vllm.remote import NO_LOGPROBS, Remote, on_first_rank
@@ -85,7 +85,7 @@ class VllmServerSampler(VllmSampler):
         require(not sample_ahead or sync_interval == 1, "sampler.sample_ahead needs sampler.sync_interval 1.")
         self._client = Client(base_url(url), request_timeout, max_retries, retry_sleep)
         self.weight_transfer, self.sync_dir, self.nccl_host = weight_transfer, sync_dir, nccl_host
-        self.samples_ahead, self.max_top_ups, self.backfill = sample_ahead, max_top_ups, backfill
+        self.sample_ahead, self.max_top_ups, self.backfill = sample_ahead, max_top_ups, backfill
         self.logprob_fallback, self.logprob_fail_after = logprob_fallback, logprob_fail_after
         self._remote: Remote | None = None
         self._ahead: Flight | None = None
@@ -96,7 +96,7 @@ class VllmServerSampler(VllmSampler):
     def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:
         super().setup(config, longest_prompt, parallel)
         require(
-            not (self.samples_ahead and config.generation.is_filtered),
+            not (self.sample_ahead and config.generation.is_filtered),
             "sampler.sample_ahead cannot correct for old weights with top-p, top-k or penalties in model.generation.",
         )
         self.close()
@@ -108,7 +108,8 @@ class VllmServerSampler(VllmSampler):
                 self._client, inspect, next(iter(transfers), None), parallel, self.sync_tolerance, self.logprob_fallback
             )
         except ResumableError as error:  # there is no run yet to save
-            raise UsageError(f"sampler.url: {error}") from error
+            advice = " Start `vllm serve`, and wait until /health answers." if isinstance(error, ServerDown) else ""
+            raise UsageError(f"sampler.url: {error}{advice}") from error
         check_limits(self._remote.served.context, longest_prompt, config.generation, _LONGER_CONTEXT)
 
     def sample(
@@ -134,8 +135,8 @@ class VllmServerSampler(VllmSampler):
             self._backfill(source, order, missing, remote.outage or self._problem)
         return order.groups
 
-    def sample_ahead(self, source: Source, requests: Sequence[Request], generation: GenerationConfig) -> None:
-        if not self.samples_ahead or not sum(source.parallel.gather(lambda: len(requests))):
+    def announce(self, source: Source, requests: Sequence[Request], generation: GenerationConfig) -> None:
+        if not self.sample_ahead or not sum(source.parallel.gather(lambda: len(requests))):
             return
         try:
             if self._refresh(source):
@@ -172,7 +173,7 @@ class VllmServerSampler(VllmSampler):
     def _start_report(self) -> None:
         """Zeros too are logged, so that every step has the same metrics."""
         self._problem = None
-        phases = ("sync", "sample_ahead") if self.samples_ahead else ("sync",)
+        phases = ("sync", "sample_ahead") if self.sample_ahead else ("sync",)
         self._report = Report(Counter({f"sampler/{name}": 0 for name in _COUNTS}), Counter(dict.fromkeys(phases, 0)))
 
     def _refresh(self, source: Source) -> bool:

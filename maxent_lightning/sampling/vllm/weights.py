@@ -17,13 +17,23 @@ def hand_over(source: Source, dtype: torch.dtype, receive: Callable[[Weights], N
     """Call `receive` with the weights, on all ranks together. A rank may leave them unread, or fail half way."""
 
     def run() -> None:
-        whole = source.parallel.whole_weights(source.policy.model)
+        whole = _gathered(source)
         try:
             receive(_as_checkpoint(source, whole, dtype))
         finally:
             deque(whole, maxlen=0)  # the other ranks need this one's shards
 
     source.parallel.gather(run)
+
+
+def _gathered(source: Source) -> Weights:
+    whole = source.parallel.whole_weights(source.policy.model)
+    while True:
+        with source.parallel.using_shards():
+            entry = next(whole, None)
+        if entry is None:
+            return
+        yield entry
 
 
 def _as_checkpoint(source: Source, whole: Weights, dtype: torch.dtype) -> Weights:
