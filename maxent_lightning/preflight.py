@@ -46,11 +46,11 @@ def check_training(config: MethodConfig, trainer: Trainer, data: PromptDataModul
         "rollout. Lower it, or raise data.prompts_per_rollout.",
     )
     check_optimizer(config.optimizer, total_steps(config, trainer, data))
-    stop = config.generation.stop
+    generation = config.generation
     for prompt in data.examples():
+        as_sampled = prompt if generation.stop is None else replace(prompt, stop=tuple(generation.stop))
         rewards.check(
-            prompt if stop is None else replace(prompt, stop=tuple(stop)),
-            stop_at_first_box=config.generation.stop_at_first_box,
+            as_sampled, stop_at_first_box=generation.stop_at_first_box, hides_stop=generation.include_stop is False
         )
 
 

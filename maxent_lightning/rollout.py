@@ -19,6 +19,8 @@ class Prompt:
     """The start of the assistant's turn, where the prompt already holds it. Rewards see it before the completion."""
     stop: tuple[str, ...] = ()
     """Stop strings that the template implies, used unless the run configures its own."""
+    end_ids: tuple[int, ...] = ()
+    """The token that closes a turn in this template, where the model's own files may not know it."""
 
 
 @dataclass(frozen=True)

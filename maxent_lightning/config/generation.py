@@ -27,7 +27,7 @@ class GenerationConfig:
     stop: list[str] | None = None
     """Strings that end a completion; null means those of the prompt template."""
     include_stop: bool | None = None
-    """Whether rewards see the stop string; null means only under a template that has one. Its tokens always train."""
+    """Whether rewards see the stop string; null means only for a template's, or with </answer>. It always trains."""
     stop_at_first_box: bool = False
     """End a completion with the token that closes its first \\boxed{...}."""
 

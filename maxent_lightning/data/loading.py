@@ -86,7 +86,8 @@ class _Reader:
         for (number, content, columns), ids in zip(parts, self._format.encode(texts), strict=True):
             fitted = ids if len(ids) <= self._format.config.max_length else self._fit(number, content)
             if fitted is not None:
-                prompts.append(Prompt(fitted, content, columns, self._format.prefill, self._format.stop))
+                template = self._format
+                prompts.append(Prompt(fitted, content, columns, template.prefill, template.stop, template.end_ids))
         self._kept += len(prompts)
         return prompts
 

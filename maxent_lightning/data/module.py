@@ -186,11 +186,13 @@ class PromptDataModule(LightningDataModule):
     def _hold_out(self, prompts: PromptStore) -> PromptStore:
         if not self._test_split_size:
             return prompts
-        count = math.ceil(round(len(prompts) * self._test_split_size, 6))
-        require(0 < count < len(prompts), f"data.test_split_size holds out {count} of the {len(prompts)} prompts.")
-        order = np.random.default_rng(self._split_seed).permutation(len(prompts))
-        self._validation_sets[_HELD_OUT] = prompts.select(np.sort(order[:count]))
-        return prompts.select(np.sort(order[count:]))
+        firsts = prompts.first_occurrences()  # a repeated question must stay on one side
+        distinct = np.unique(firsts)
+        count = math.ceil(round(len(distinct) * self._test_split_size, 6))
+        require(0 < count < len(distinct), f"data.test_split_size holds out {count} of the {len(distinct)} prompts.")
+        is_held_out = np.isin(firsts, np.random.default_rng(self._split_seed).permutation(distinct)[:count])
+        self._validation_sets[_HELD_OUT] = prompts.select(is_held_out)
+        return prompts.select(~is_held_out)
 
     def _load_validation(self) -> None:
         sources = [Source(each, VALIDATION_SPLITS, self._split_seed, self._train) for each in self._validation or []]

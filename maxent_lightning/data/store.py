@@ -16,7 +16,7 @@ class PromptStore(Sequence[Prompt]):
 
     def __init__(self, data: np.ndarray, index: np.ndarray) -> None:
         self._data = data  # [bytes]
-        self._index = index  # [prompts, 3]: first byte, end, tokens
+        self._index = index  # [prompts, 4]: first byte, end, tokens, a hash of them
 
     @classmethod
     def write(cls, prompts: Iterable[Prompt]) -> "PromptStore":
@@ -25,14 +25,19 @@ class PromptStore(Sequence[Prompt]):
             for prompt in prompts:
                 start = file.tell()
                 pickle.dump(prompt, file)
-                index.extend((start, file.tell(), len(prompt.token_ids)))
+                index.extend((start, file.tell(), len(prompt.token_ids), hash(tuple(prompt.token_ids))))
             file.flush()
-            return cls(np.memmap(file, dtype=np.uint8, mode="r"), np.array(index).reshape(-1, 3))
+            return cls(np.memmap(file, dtype=np.uint8, mode="r"), np.array(index).reshape(-1, 4))
 
     @property
     def longest(self) -> int:
         """The tokens of the longest prompt."""
         return int(self._index[:, 2].max())
+
+    def first_occurrences(self) -> np.ndarray:
+        """For each prompt, the position of the first one with the same tokens."""
+        _, firsts, kinds = np.unique(self._index[:, 3], return_index=True, return_inverse=True)
+        return firsts[kinds]
 
     def select(self, positions: np.ndarray | slice) -> "PromptStore":
         return PromptStore(self._data, self._index[positions])
@@ -47,5 +52,5 @@ class PromptStore(Sequence[Prompt]):
     def __getitem__(self, position: int | slice) -> Prompt | list[Prompt]:
         if isinstance(position, slice):
             return list(self.select(position))
-        start, end, _ = self._index[position]
+        start, end, *_ = self._index[position]
         return pickle.loads(self._data[start:end].data)

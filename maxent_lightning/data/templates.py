@@ -38,6 +38,21 @@ _FIXED_TEMPLATES = {
 }
 
 
+def end_of_turn(tokenizer: "PreTrainedTokenizerBase", chat_template: str | None = None) -> int | None:
+    """The marker token with which a chat template, by default the tokenizer's, closes the assistant's turn."""
+    if not (chat_template or tokenizer.chat_template):
+        return None
+    reply = "0123456789"
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
+    rendered = str(tokenizer.apply_chat_template(chat, chat_template=chat_template, tokenize=False))
+    return _leading_marker(tokenizer, rendered.partition(reply)[2])
+
+
+def _leading_marker(tokenizer: "PreTrainedTokenizerBase", text: str) -> int | None:
+    first = tokenizer.encode(text.lstrip(), add_special_tokens=False)[:1]
+    return next((token for token in first if token in tokenizer.added_tokens_decoder), None)
+
+
 class PromptFormat:
     """A prompt config bound to a tokenizer."""
 
@@ -54,6 +69,7 @@ class PromptFormat:
             warn(f"data.prompt.system_prompt and chat_template have no effect under the template `{self.template}`.")
         self.stop = ("</answer>",) if self.template == "r1" else ()
         self.prefill = self._opening_of_turn() + config.prefill
+        self.end_ids = self._end_ids()
         self._start_ids = [] if self.template == "chat" else self._ids_added_at_start()
 
     def render(self, content: Content) -> str:
@@ -68,7 +84,7 @@ class PromptFormat:
 
     def prompt(self, content: Content, **columns: Any) -> Prompt:
         """One prompt, of any length, from a question or chat messages."""
-        return Prompt(self.encode([self.render(content)])[0], content, columns, self.prefill, self.stop)
+        return Prompt(self.encode([self.render(content)])[0], content, columns, self.prefill, self.stop, self.end_ids)
 
     def keep_end(self, content: Content) -> list[int] | None:
         """The ids after cutting the start of the question until the prompt fits; None if nothing of it can stay."""
@@ -110,6 +126,14 @@ class PromptFormat:
         require(question in text, "The chat template leaves out the question. Check data.prompt.chat_template.")
         opening = re.search(r"<think>\s*\Z", text)
         return opening.group() if opening else ""
+
+    def _end_ids(self) -> tuple[int, ...]:
+        """Of a template that is not the tokenizer's own. A fixed one closes each turn as it closes the user's."""
+        if self.template != "chat":
+            token = _leading_marker(self.tokenizer, _FIXED_TEMPLATES[self.template][1])
+        else:
+            token = end_of_turn(self.tokenizer, self.config.chat_template) if self.config.chat_template else None
+        return () if token is None else (token,)
 
     def _ids_added_at_start(self) -> list[int]:
         probe = self.tokenizer("a", return_special_tokens_mask=True)

@@ -1,6 +1,7 @@
 """Sampling from a model of which each rank holds a part, although no two ranks need the same number of passes."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 _USABLE_SHARE = 0.8  # of a device's free memory. The rest is for reading prompts, and for fragments.
 
 
-class ShardedWeights(Sharded):
+class ShardedWeights(Sharded, ABC):
     """FSDP and ZeRO-3. Either the weights are gathered once per rollout, or all ranks decode in lockstep."""
 
     _policy: Policy | None = None
@@ -31,8 +32,8 @@ class ShardedWeights(Sharded):
         self._policy = self._shard(policy)
         return self._policy
 
-    def _shard(self, policy: Policy) -> Policy:
-        raise NotImplementedError
+    @abstractmethod
+    def _shard(self, policy: Policy) -> Policy: ...
 
     def take_over(self, earlier: Parallel) -> None:
         super().take_over(earlier)

@@ -35,7 +35,10 @@ class Adapters:
                 layer._disable_adapters = False
 
     def merged(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """From the adapted model's state dict to that of a plain model which computes the same, in new tensors."""
+        """From the adapted model's state dict to that of a plain model which computes the same.
+
+        Merged weights are new float32 tensors: 16 bits would round most of what was learnt away.
+        """
         model, held = self.peft_model.get_base_model(), {}
         for name, tensor in weights:
             found = re.fullmatch(r"(.+)\.(base_layer|lora_A|lora_B)\.(?:default\.)?weight", name)
@@ -48,7 +51,7 @@ class Adapters:
                 layer, base = cast(Linear, model.get_submodule(path)), held.pop("base_layer")
                 with torch.autocast(base.device.type, enabled=False):
                     change = held.pop("lora_B").float() @ held.pop("lora_A").float() * layer.scaling["default"]
-                yield f"{path}.weight", (base + (change.T if layer.fan_in_fan_out else change)).to(base.dtype)
+                yield f"{path}.weight", base.float() + (change.T if layer.fan_in_fan_out else change)
 
 
 def attach_adapters(model: PreTrainedModel, config: LoraConfig) -> Adapters:

@@ -17,10 +17,15 @@ def applies(reward: Builtin, prompt: Prompt) -> bool:
         case "task":
             return tasks.is_task_record(gold)
         case "maths":
-            return not tasks.is_task_record(gold) and bool(alternatives(gold))
+            return not tasks.is_task_record(gold) and not _holds_tests(gold) and bool(alternatives(gold))
         case "tests":
             return read_suite(prompt) is not None
     return True
+
+
+def _holds_tests(gold: object) -> bool:
+    may_be_code = any(word in str(gold) for word in ("assert", "inputs"))
+    return may_be_code and read_suite(Prompt([], "", {"answer": gold})) is not None
 
 
 def check_gold(name: str, reward: Builtin, prompt: Prompt, others: Collection[Builtin]) -> None:
@@ -30,7 +35,7 @@ def check_gold(name: str, reward: Builtin, prompt: Prompt, others: Collection[Bu
     columns = f"Its columns are: {', '.join(prompt.columns) or 'none but the prompt'}."
     require(
         not tasks.is_task_record(prompt.columns.get("answer")),
-        f"The rows come from a built-in task, which {name} cannot grade. Use task_accuracy in rewards.functions.",
+        f"The rows come from a built-in task, which {name} cannot grade. Add task_accuracy to rewards.functions.",
     )
     require(
         reward.needs != "task",
@@ -43,13 +48,17 @@ def check_gold(name: str, reward: Builtin, prompt: Prompt, others: Collection[Bu
     require("answer" in prompt.columns, f"{name} needs a gold answer, but the row has no answer column. {columns}")
 
 
-def check_attainable(name: str, reward: Builtin, prompt: Prompt, stop_at_first_box: bool) -> None:
+def check_attainable(name: str, reward: Builtin, prompt: Prompt, stop_at_first_box: bool, hides_stop: bool) -> None:
     """Refuse a reward for tags that the completion could never earn in full."""
     if not reward.layout:
         return
     require(
         not stop_at_first_box,
         f"{name} rewards a closing </answer> tag, which stop_at_first_box cuts off. Drop one of the two.",
+    )
+    require(
+        not (hides_stop and "</answer>" in prompt.stop),
+        f"{name} rewards a closing </answer> tag, which model.generation.include_stop false hides from it.",
     )
     for stop in prompt.stop:
         require(

@@ -80,11 +80,11 @@ class RewardSet:
                 return [name]
         raise UsageError(f"rewards.correct_by is {chosen!r}, which is none of the functions: {', '.join(self.names)}.")
 
-    def check(self, prompt: Prompt, *, stop_at_first_box: bool) -> None:
+    def check(self, prompt: Prompt, *, stop_at_first_box: bool, hides_stop: bool = False) -> None:
         """Raise a `UsageError` if a function cannot work on rows like this one."""
         for name, reward in self._builtin.items():
             check_gold(name, reward, prompt, self._builtin.values())
-            check_attainable(name, reward, prompt, stop_at_first_box)
+            check_attainable(name, reward, prompt, stop_at_first_box, hides_stop)
         for function in self._custom.values():
             function.check(prompt.columns)
 

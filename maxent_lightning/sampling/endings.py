@@ -6,6 +6,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.boxes import closes_box
 from maxent_lightning.config.generation import GenerationConfig
+from maxent_lightning.data.templates import end_of_turn
 from maxent_lightning.rollout import FinishReason, Prompt
 
 _BOX_COMMANDS = ("\\boxed", "\\fbox")
@@ -21,17 +22,7 @@ def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) ->
         tokenizer.eos_token_id,
         *(each for entry in named for each in (entry if isinstance(entry, list) else [entry])),
     }
-    return {each for each in ids | {_end_of_turn(tokenizer)} if each is not None}
-
-
-def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    if not tokenizer.chat_template:
-        return None
-    reply = "0123456789"
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": reply}]
-    rendered = str(tokenizer.apply_chat_template(chat, tokenize=False))
-    following = tokenizer.encode(rendered.partition(reply)[2].lstrip(), add_special_tokens=False)[:1]
-    return next((token for token in following if token in tokenizer.added_tokens_decoder), None)
+    return {each for each in ids | {end_of_turn(tokenizer)} if each is not None}
 
 
 class Ending:
@@ -40,10 +31,11 @@ class Ending:
     def __init__(
         self, prompt: Prompt, generation: GenerationConfig, tokenizer: PreTrainedTokenizerBase, end_ids: set[int]
     ) -> None:
-        self._generation, self._tokenizer, self._end_ids = generation, tokenizer, end_ids
+        self._generation, self._tokenizer, self._end_ids = generation, tokenizer, end_ids | set(prompt.end_ids)
         self._prefill = prompt.prefill
         self.stops = prompt.stop if generation.stop is None else tuple(generation.stop)
-        self._include_stop = bool(prompt.stop) if generation.include_stop is None else generation.include_stop
+        is_wanted = bool(prompt.stop) or "</answer>" in self.stops  # without its closing tag, an answer is none
+        self._include_stop = is_wanted if generation.include_stop is None else generation.include_stop
         watched = self.stops + (_BOX_COMMANDS if generation.stop_at_first_box else ())
         # A token has at least one byte, so this many hold any watched string. The spare ones absorb a dropped space.
         self._window = max((len(text.encode()) + 2 for text in watched), default=0)

@@ -33,7 +33,8 @@ class ModelWriter:
         """The weights to write, on the CPU of rank 0. The other ranks get none."""
         weights: Iterable[tuple[str, Tensor]] = parallel.whole_weights(self.model)
         if self.adapters and self.merge_lora:
-            weights = self.adapters.merged(weights)
+            merged = self.adapters.merged(weights)  # float32 where adapted, and a model is saved in one type
+            weights = ((name, each.float() if each.is_floating_point() else each) for name, each in merged)
         elif self.adapters:
             weights = ((name, tensor) for name, tensor in weights if ".lora_" in name or ".modules_to_save." in name)
         tied = dict(self.model.named_parameters(remove_duplicate=False)).keys() - dict(self.model.named_parameters())

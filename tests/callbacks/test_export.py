@@ -80,3 +80,13 @@ def test_a_model_is_exported_from_a_checkpoint_that_has_lost_its_training_state(
 def test_merge_lora_needs_lora(model_dir, tmp_path):
     with pytest.raises(UsageError, match=r"export\.merge_lora has no effect"):
         train(model_dir, tmp_path, Export(merge_lora=False))
+
+
+def test_merging_into_a_16_bit_base_keeps_a_small_update(model_dir, tmp_path):
+    policy = {"dtype": "bfloat16", "lora": {"rank": 2}}
+    trainer = train(model_dir, tmp_path, policy=policy, optimizer={"learning_rate": 1e-6})
+    name, adapted = "model.layers.0.mlp.up_proj", trainer.lightning_module.model
+    layer = adapted.get_submodule(name)
+    change = AutoModelForCausalLM.from_pretrained(tmp_path / "final").get_submodule(name).weight - layer.weight.float()
+    expected = layer.get_delta_weight("default")
+    assert (change - expected).norm() < 0.01 * expected.norm()

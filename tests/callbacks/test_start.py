@@ -173,7 +173,7 @@ def test_no_other_run_may_write_to_a_used_directory(model_dir, run, finished):
 def test_overwrite_replaces_the_run_only_once_the_new_one_can_start(model_dir, run):
     (run / "notes.txt").write_text("mine")
     (run / "evaluations/eval/step-000003").mkdir(parents=True)
-    with pytest.raises(UsageError, match="cannot load"):
+    with pytest.raises(UsageError, match="no folder"):
         train(run / "no-such-model", run, Checkpoint(overwrite=True))
     train(model_dir, run, Checkpoint(overwrite=True), steps=3, start="last", **STEERED)
     assert steps_saved(run) == [1, 2, 3]

@@ -46,6 +46,11 @@ def needs_a_column(completions, difficulty):
         ("--model.policy.lora.r 2", "no setting r under model.policy.lora"),
         ("--model.rewards.functions format", "must be a list, such as [format]"),
         ("--model.objective.xdr.tau 1", "needs name grpo, aggregation dr_grpo"),
+        (
+            "--model.rewards.functions [format] --data.prompt.template r1 "
+            "--model.generation.stop null --model.generation.include_stop false",
+            "include_stop",
+        ),
         ("--trainer.strategy ddp_spawn", "trainer.strategy"),
         ("--hub.repo_id YOUR_HF_USER/model", "placeholder"),
         ("--model.objective.alpha -1", "model.objective.alpha"),

@@ -17,7 +17,7 @@ RUNS = [
     [path] for path in sorted(CONFIGS.glob("*.yaml")) if "policy" in yaml.safe_load(path.read_text()).get("model", {})
 ]
 RUNS += [[MATH_BASE, path] for path in sorted(MATH_BASE.parent.glob("*.yaml")) if path != MATH_BASE]
-ROW = {"text": "Add one to 2.", "answer": "3", "test_list": ["assert f(2) == 3"]}
+ROW = {"answer": "3", "test_list": ["assert f(2) == 3"]}
 
 
 def fit_and_read(configs, changes, folder):
@@ -33,7 +33,7 @@ def test_two_steps(configs, model_dir, tmp_path):
     model = {"policy": {"name_or_path": model_dir}, "generation": {"max_completion_length": 4}}
     data = {"prompts_per_rollout": 2}
     if configs[0].stem != "quickstart":
-        (tmp_path / "rows.jsonl").write_text(f"{json.dumps(ROW)}\n" * 9)
+        (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps(ROW | {"text": f"{n}?"}) for n in range(9)))
         data |= {
             "train": {"source": str(tmp_path / "rows.jsonl"), "config": None},
             "validation": [],

@@ -1,6 +1,6 @@
 import pytest
 
-from maxent_lightning import PromptConfig, SourceConfig, UsageError
+from maxent_lightning import PromptConfig, PromptDataModule, SourceConfig, UsageError
 from maxent_lightning.data import load_prompts
 
 ROWS = [{"text": "Add {{ 1 }} to it.", "test_list": ["assert f(1) == 2", "assert f(2) == 3"]}]
@@ -19,3 +19,10 @@ def test_a_question_is_built_from_columns_whose_text_stays_text(tokenizer):
 def test_a_bad_template_is_named(tokenizer, template, message):
     with pytest.raises(UsageError, match=message):
         load(template, tokenizer)
+
+
+def test_a_repeated_question_is_never_both_held_out_and_trained_on(tokenizer):
+    data = PromptDataModule([{"problem": f"{row % 20}?"} for row in range(100)], test_split_size=0.1)
+    data.setup("fit", tokenizer)
+    held_out, trained = ({p.content for p in each} for each in (data.validation_sets["held_out"], data.stream.take(99)))
+    assert (len(held_out), len(trained), held_out & trained) == (2, 18, set())

@@ -15,7 +15,7 @@ PREFIXES = "^(train|eval(/multiples)?(/greedy)?|paper_eval|benchmarks)/"
 TAU = {"target": 1.0}
 METHODS = [
     {"objective": OBJECTIVES["grpo"] | {"seed_grpo": {"alpha": 0.1}}, "update": {"dynamic_sampling_rounds": 1}},
-    {"objective": OBJECTIVES["grpo_entropy_bonus"]},
+    {"objective": OBJECTIVES["grpo_entropy_bonus"], "rewards": {"functions": ["tests.test_module.curriculum"]}},
     {"objective": OBJECTIVES["maxent_entropy"], "control": {"adaptive_alpha": {"raise_on_low_kl": True}}},
     {"objective": OBJECTIVES["maxent_listwise"], "control": {"tau": TAU | {"learning_rate": 0.1}}},
     {

@@ -81,8 +81,8 @@ def train_with_trl(model_dir, groups, folder, **settings):
             for beta in (0.0, 0.3)
         ],
         (
-            {"aggregation": "grpo", "surrogate": "gspo", "clip": {"low": 0.4}},
-            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.4},
+            {"aggregation": "grpo", "surrogate": "gspo", "clip": {"low": 0.6}},
+            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.6},
         ),
         (
             {"surrogate": "cispo", "scale_rewards": False},

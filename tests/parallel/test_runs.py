@@ -96,6 +96,21 @@ def test_a_run_validates_resumes_and_exports(cluster, name, model_dir, tmp_path,
         assert torch.load(state / "meta.pt" if state.is_dir() else state, weights_only=True)["global_step"] == 3
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_resume_is_exact_for_the_token_objectives(cluster, name, model_dir, tmp_path):
+    def both(objective):
+        groups = {"objective": OBJECTIVES[objective], "update": METHOD["update"]}
+        first, second = tmp_path / objective / "a", tmp_path / objective / "b"
+        unbroken = saved_run(model_dir, first, cluster.options(name), 4, **groups)
+        resumed = saved_run(model_dir, second, cluster.options(name), 4, resume_from=first / "checkpoint-3", **groups)
+        return unbroken, resumed
+
+    for pairs in cluster.run(lambda: [both(each) for each in OBJECTIVES if each != "maxent_listwise"]):
+        for unbroken, resumed in pairs:
+            assert resumed.metrics == unbroken.metrics[3:] != []
+            assert_identical(resumed, unbroken)
+
+
 @pytest.mark.parametrize("name", ["fsdp2", "fsdp", "deepspeed_stage_2", "deepspeed_stage_3"])
 def test_resume_is_exact_in_mixed_precision(cluster, name, model_dir, tmp_path):
     def part(folder, **more):

@@ -79,7 +79,7 @@ def test_a_silent_recipe_gets_the_old_behaviour():
         (
             {"beta": 0.1, "reference_model_name_or_path": "owner/model", "init_from_checkpoint": "run/final"},
             "model.reference",
-            {"name_or_path": "owner/model"},
+            {"name_or_path": "owner/model", "ema": {"enabled": True}},
         ),
         ({"init_from_checkpoint": "run/final", "model_revision": "v2"}, "model.policy", {"name_or_path": "run/final"}),
         ({"bf16": True, "torch_dtype": "float16"}, "trainer.precision", "bf16-mixed"),

@@ -6,6 +6,7 @@ import pytest
 
 from maxent_lightning.config.rewards import CodeConfig, RewardConfig
 from maxent_lightning.rewards import RewardSet
+from maxent_lightning.rollout import Completion, Prompt
 from tests.rewards.support import descendants, row, said
 
 RIGHT = "def f(x):\n    return 3 * x\n"
@@ -143,3 +144,11 @@ def test_apps_rows_as_stored(public_data, rewards):
         cases = json.loads(each["input_output"])
         lookup = f"print({dict(zip(cases['inputs'], cases['outputs'], strict=True))!r}[open(0, newline='').read()])"
         assert scores(rewards, row(**each), lookup, "pass") == [1, 0]
+
+
+def test_beside_a_maths_reward_a_passing_program_is_correct():
+    config = RewardConfig(["math_accuracy", "python_unit_tests"], code=CodeConfig(allow_execution=True))
+    prompt = Prompt([1], "Add.", {"answer": ["assert add(1, 2) == 3"]})
+    with closing(RewardSet(config)) as rewards:
+        (group,) = rewards.grade([prompt], [[Completion([1], "def add(a, b): return a + b", "eos")]], step=0).groups
+    assert group.grades[0].correct and group.grades[0].by_function["math_accuracy"] is None

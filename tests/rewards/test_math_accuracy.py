@@ -254,3 +254,25 @@ def test_every_benchmark_gold_is_accepted(public_data, name):
             bare = stored.rpartition("####")[2].replace("$", "") if "\\$" not in stored else stored
             refused += [answer for answer in (stored, bare) if not accepts(answer, gold)]
     assert refused == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "right"),
+    [
+        ("y=3,x=4", "(3,4)", False),
+        ("y=4,x=3", "(3,4)", True),
+        (r"60\text{ km/h}", r"60\text{ m/s}", False),
+        (r"60\text{ miles per hour}", r"60\text{ mph}", True),
+        (r"12\text{ cm}^3", r"12\text{ cm}^2", False),
+        (r"12\text{ square centimeters}", r"12\text{ cm}^2", True),
+        (r"9\text{ square feet}", r"9\text{ square meters}", False),
+        (r"20^\circ F", r"20^\circ C", False),
+        (r"20^\circ", r"20^\circ C", True),
+        ("(1,250)", "1250", False),
+        ("1100", "[1,100]", False),
+        (r"3\text{ dozen}", "3", False),
+        (r"7\text{ tenths}", "7", False),
+    ],
+)
+def test_compound_units_named_coordinates_and_pairs(answer, gold, right):
+    assert math_accuracy(completions=[rf"\boxed{{{answer}}}"], answer=[gold]) == [float(right)]

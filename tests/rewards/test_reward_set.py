@@ -64,7 +64,7 @@ def test_built_in_tasks_give_mode_keys_and_mix_with_maths():
         found = grades(row(answer=COUNTDOWN), *texts, functions=functions)
         assert [(grade.reward, grade.is_mode) for grade in found] == [(1, True)] * 3 + [(0, False)]
         assert found[0].key == found[1].key != found[2].key
-    with pytest.raises(UsageError, match="Use task_accuracy"):
+    with pytest.raises(UsageError, match="Add task_accuracy"):
         RewardSet(RewardConfig()).check(row(answer=COUNTDOWN), stop_at_first_box=False)
 
 

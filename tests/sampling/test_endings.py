@@ -1,9 +1,10 @@
 import pytest
 
-from maxent_lightning import GenerationConfig
+from maxent_lightning import GenerationConfig, PromptConfig
+from maxent_lightning.data import load_prompts
 from maxent_lightning.rollout import Prompt
 from maxent_lightning.sampling.endings import Ending, end_token_ids
-from tests.support.tiny import tiny_model, tiny_tokenizer
+from tests.support.tiny import CHAT_TEMPLATE, tiny_model, tiny_tokenizer
 
 
 def end_of(tokenizer, text, prefill="", template_stop=(), **settings):
@@ -31,6 +32,7 @@ def test_an_ending_on_the_last_allowed_token_is_no_truncation(tokenizer):
     [
         ({"stop": ["終わり"]}, ("stop", "7終わり", "7")),
         ({"stop": ["終わり"], "include_stop": True}, ("stop", "7終わり", "7終わり")),
+        ({"stop": ["</answer>"]}, ("stop", "7終わり</answer>", "7終わり</answer>")),
         ({"template_stop": ("</answer>",)}, ("stop", "7終わり</answer>", "7終わり</answer>")),
         ({"template_stop": ("</answer>",), "include_stop": False}, ("stop", "7終わり</answer>", "7終わり")),
         ({"template_stop": ("</answer>",), "stop": []}, None),
@@ -67,3 +69,11 @@ def test_every_convention_for_the_end_of_a_turn_counts():
     assert end_token_ids(model, tokenizer) == {0, 2, 7, 8, 9}
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"
     assert end_token_ids(model, tokenizer) == {0, 7, 8, 9}
+
+
+@pytest.mark.parametrize("config", [PromptConfig(chat_template=CHAT_TEMPLATE), PromptConfig("qwen_math")])
+def test_a_turn_ends_as_the_template_in_use_ends_it(config):
+    base = tiny_tokenizer()
+    base.eos_token, base.chat_template = "<|endoftext|>", None
+    (prompt,) = load_prompts([{"problem": "1 + 1?"}], config, base)
+    assert Ending(prompt, GenerationConfig(), base, {0}).reason(base.encode("2<|im_end|>")) == "eos"

@@ -119,8 +119,11 @@ def _check_sleep(model, folder):
         with pytest.raises(UsageError, match="already has a vLLM engine"):
             set_up(sampler(gpu_memory_utilization=0.5), model)
         patch.setattr(colocated, "engine_for", lambda _: engine)
-        assert_in_sync(train([ROWS[:2]]).metrics)  # each rollout follows an evaluation of the same step
+        run = train([ROWS[:2]])  # later rollouts follow an evaluation of the same step, and wake to its weights
+        assert run.series("sampler/syncs") == [1, 0, 0] and max(run.series("sampler/logprob_gap")) < 1e-3
         assert levels[:7] == [2, 1, 2, 1, 2, 1, 2] and is_asleep_in_update == [True] * 3
+        assert_in_sync(train([]).metrics)
+        assert set(levels) == {2}
         run = train([], sync_interval=2)
         assert set(levels) == {1} and run.series("sampler/syncs") == [1, 0, 1]
         assert run.series("sampler/stale") == [0, 12, 0]

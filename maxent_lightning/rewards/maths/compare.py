@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from maxent_lightning.rewards.maths.notation import compact, enclosed, split
-from maxent_lightning.rewards.maths.quantities import number, rounding_error, split_unit
+from maxent_lightning.rewards.maths.quantities import number, rounding_error, split_unit, units_agree
 from maxent_lightning.rewards.maths.structure import (
     as_interval,
     is_name,
@@ -47,6 +47,8 @@ class Comparison:
         # A tuple may be written without its parentheses, but a set has no order.
         for bare, whole, items in ((answer, golds, answers), (gold, answers, golds)):
             if len(whole) == 1 and len(items) > 1 and not enclosed(bare) and "\\pm" not in bare:
+                if all(re.match("[xyz] ?=", item) for item in items):  # Named coordinates may come in any order.
+                    items = sorted(items)
                 wrapped = f"({','.join(items)})"
                 return self._item(wrapped, whole[0]) if bare is answer else self._item(whole[0], wrapped)
         return False
@@ -110,7 +112,7 @@ class Comparison:
         (ours, our_unit), (theirs, their_unit) = split_unit(answer), split_unit(gold)
         if number(theirs) is not None and re.fullmatch(r"[-\d.]+ [mgsh]", answer):  # No variable is expected here.
             ours, our_unit = answer.split()
-        if (not our_unit or not their_unit or our_unit == their_unit) and self._scalar(ours, theirs):
+        if units_agree(our_unit, their_unit) and self._scalar(ours, theirs):
             return True
         if our_unit == their_unit:
             return False

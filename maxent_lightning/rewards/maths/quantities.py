@@ -33,11 +33,16 @@ _SPELLINGS = {
     "s": "s sec second",
     "min": "min minute",
     "h": "h hr hour",
-    **{unit: unit for unit in ("day", "week", "month", "year", "cent", "dollar", "am", "pm", "mph", "nm", "hz", "ev")},
+    "mi h": "mph",
+    "c": "c celsius",
+    "f": "f fahrenheit",
+    **{unit: unit for unit in ("day", "week", "month", "year", "cent", "dollar", "am", "pm", "nm", "hz", "ev")},
 }
 _UNITS = {spelling: unit for unit, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _NOT_UNITS = {"not", "no", "least", "most", "more", "less", "wrong", "squared", "cubed", "factorial", "plus", "minus"}
+_NOT_UNITS |= {"dozen", "halves", "thirds", "fourths", "fifths", "tenths", "hundredths", "thousandths"}
+_POWERS = {"square": "2", "sq": "2", "cubic": "3"}
 _MARKED_UNIT = re.compile(r"(?<![ °])(?: ?° ?)?(?: ?\\mu ?| ?\( ?)? ?«(?:[^«»]*»(?:\^\{-?\d\}|\\cdot|[ /()])*«)*[^«»]*»"
                           r"(?: ?\^\{-?\d\})?[ )]*$")  # fmt: skip
 _BARE_UNIT = re.compile(r"(?<=[\d}])(?: ?%| ?° ?[CF]?| [a-zA-Z][a-zA-Z./ ]+(?:\^\{\d\})?|[ck]m|kg)$")
@@ -78,7 +83,7 @@ def rounding_error(text: str) -> Fraction:
 
 
 def split_unit(text: str) -> tuple[str, str | None]:
-    """The value and its unit: a known one by its short name, "" for other words, and None for no unit."""
+    """The value and its unit: the short names and powers of its known parts, if any; None for no unit."""
     if match := _BASE.fullmatch(compact(text)):
         return match[1], f"base {match[2]}"
     match = _MARKED_UNIT.search(text) or _BARE_UNIT.search(text) or _SIGN.search(text)
@@ -90,7 +95,14 @@ def split_unit(text: str) -> tuple[str, str | None]:
         return text, None
     if words[0] in _SCALES:
         return rf"{value}\cdot 10^{{{_SCALES[words[0]]}}}", ""
-    return value, (units[0] or "") if len(units) == 1 else ""
+    powers = re.findall(r"\^\{-?([2-9])\}", match[0]) + [_POWERS[word] for word in words if word in _POWERS]
+    return value, " ".join([*filter(None, units), *powers])
+
+
+def units_agree(first: str | None, second: str | None) -> bool:
+    """Whether one says at most less than the other: `cm` goes with `cm^2`, which does not go with `cm^3`."""
+    ours, theirs = set((first or "").split()), set((second or "").split())
+    return ours <= theirs or theirs <= ours
 
 
 def _reads_as_unit(suffix: str, word: str, unit: str | None) -> bool:

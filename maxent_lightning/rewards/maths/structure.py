@@ -14,7 +14,9 @@ _ORDER = re.compile(r"(<|>|\\le(?![a-z])|\\ge(?![a-z]))")
 
 
 def readings(text: str) -> list[str]:
-    """`1,000` is a thousand or a list of two, and only the other answer can tell."""
+    """`1,000` is a thousand or a list of two, and only the other answer can tell. `(1,250)` is a pair."""
+    if re.fullmatch(r"[(\[]-?\d+,\d+[)\]]", text):
+        return [text]
     return list(dict.fromkeys([_THOUSANDS.sub(lambda digits: digits[0].replace(",", ""), text), text]))
 
 

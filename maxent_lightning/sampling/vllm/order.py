@@ -59,6 +59,7 @@ class Order:
         self.groups: list[list[Completion]] = [[] for _ in requests]
         self._source, self._requests, self._listener = source, requests, listener
         self._end_ids = end_token_ids(source.policy.model, source.tokenizer)
+        self._end_ids.update(token for request in requests for token in request.prompt.end_ids)
         self._size = self.missing = sum(len(request.seeds) for request in requests)
 
     def check(self, context: int, remedy: str) -> None:
