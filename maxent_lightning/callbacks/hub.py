@@ -59,7 +59,6 @@ class HubUpload(RunWriter):
                 validate_repo_id(repo_id)
             except HFValidationError as error:
                 raise UsageError(f"hub.repo_id must look like you/model, not {repo_id!r}.") from error
-            require(not repo_id.startswith("YOUR_"), f"hub.repo_id is still the placeholder {repo_id}.")
         self.branch = None if repo_id is None else HubBranch(repo_id, revision, endpoint)
         self.strategy, self.private, self.overwrite = strategy, private, overwrite
         self._in_flight: Future[None] | None = None
@@ -68,6 +67,7 @@ class HubUpload(RunWriter):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._final = None
         if stage == "fit" and (branch := self.branch):
+            require(not branch.repo_id.startswith("YOUR_"), f"hub.repo_id is still the placeholder {branch.repo_id}.")
             super().setup(trainer, pl_module, stage)
             self.branch = on_first_rank(pl_module, lambda: self._open(trainer, branch))
 

@@ -43,8 +43,8 @@ def test_without_the_logger_wandb_is_not_imported(model_dir, tmp_path, monkeypat
 
 @pytest.mark.slow
 def test_a_resumed_run_keeps_its_id(model_dir, tmp_path, offline):
-    def ids_on_disk():
-        return {path.name.rpartition("-")[2] for path in (tmp_path / "wandb").glob("offline-run-*")}
+    def ids_on_disk():  # offline-run-TIME-ID, with a count after it for a second run within one second
+        return {path.name.split("-")[3] for path in (tmp_path / "wandb").glob("offline-run-*")}
 
     resuming = {"ckpt_path": tmp_path / "1.ckpt"}
     first, _ = logged_run(model_dir, tmp_path, 1)

@@ -52,7 +52,7 @@ def test_two_steps(configs, model_dir, tmp_path):
 def test_each_objective_trains_a_real_model_on_gsm8k(objective, public_data, tmp_path):
     model = {
         "policy": {"name_or_path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-        "generation": {"num_generations": 4, "max_completion_length": 6},
+        "generation": {"num_generations": 8, "max_completion_length": 6, "temperature": 1.5},
         # Six tokens solve nothing, so a second reward tells the completions apart.
         "rewards": {"functions": ["math_accuracy", "tests.support.runs.checksum_reward"]},
         "objective": objective,
