@@ -121,7 +121,7 @@ def _check_sleep(model, folder):
         patch.setattr(colocated, "engine_for", lambda _: engine)
         run = train([ROWS[:2]])  # later rollouts follow an evaluation of the same step, and wake to its weights
         assert run.series("sampler/syncs") == [1, 0, 0] and max(run.series("sampler/logprob_gap")) < 1e-3
-        assert levels[:7] == [2, 1, 2, 1, 2, 1, 2] and is_asleep_in_update == [True] * 3
+        assert levels == [2, *[2, 1] * 3] and is_asleep_in_update == [True] * 3
         assert_in_sync(train([]).metrics)
         assert set(levels) == {2}
         run = train([], sync_interval=2)

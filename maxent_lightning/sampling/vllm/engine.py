@@ -68,6 +68,7 @@ class Engine:
             return options
         # Without a size for its cache, vLLM takes most of the machine's memory.
         defaults = {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 10**9}
+        defaults["enable_chunked_prefill"] = False  # a seeded request whose prompt is split crashes the CPU engine
         return defaults | options | {"enable_sleep_mode": False}
 
     def load(self, weights: Weights) -> None:
