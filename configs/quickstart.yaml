@@ -14,14 +14,12 @@ model:
   rewards:
     functions: [task_accuracy]
   objective:
-    name: maxent_entropy
+    name: grpo
     aggregation: dr_grpo
     scale_rewards: false
-    # With both of these at 0 it is plain Dr. GRPO.
-    alpha: 0.15  # pays for entropy in each token
-    answer_entropy: 0.8  # pays for variety among a group's right answers
+    answer_entropy: 0.8  # pays for variety among a group's right answers; 0 is plain Dr. GRPO
   optimizer:
-    learning_rate: 1.0e-5
+    learning_rate: 3.0e-6
     schedule: constant
 
 data:
