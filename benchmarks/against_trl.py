@@ -23,7 +23,7 @@ from benchmarks.workloads import (
 )
 
 
-def run_ours(rows, workload):
+def run_ours(rows, workload, micro_batch_tokens):
     """Seconds by phase, tokens drawn and the operations that were needed, summed over the steps."""
     import lightning
 
@@ -50,7 +50,7 @@ def run_ours(rows, workload):
         generation=ml.GenerationConfig(GROUP_SIZE, workload.completion_cap),
         rewards=ml.RewardConfig([checksum_reward]),
         objective=ml.ObjectiveConfig("grpo", aggregation="dr_grpo", scale_rewards=False),
-        update=ml.UpdateConfig(workload.micro_batch_tokens),
+        update=ml.UpdateConfig(micro_batch_tokens),
         optimizer=ml.OptimizerConfig(LEARNING_RATE, "constant"),
     )
     data = ml.PromptDataModule(rows, prompts_per_rollout=PROMPTS_PER_STEP, loader=ml.LoaderConfig(shuffle=False))
@@ -141,6 +141,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path, help="GSM8K's test.jsonl, from github.com/openai/grade-school-math")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--micro-batch-tokens", type=int, default=1024, help="ours")
     parser.add_argument("--trl-micro-batch-rows", type=int, default=8, choices=[1, 2, 4, 8, 16, 32])
     options = parser.parse_args()
 
@@ -153,7 +154,7 @@ def main():
     for name in options.workloads:
         workload = WORKLOADS[name]
         rows = read_rows(options.questions, workload)
-        ours, our_gb = run_isolated(run_ours, rows, workload)
+        ours, our_gb = run_isolated(run_ours, rows, workload, options.micro_batch_tokens)
         theirs, their_gb = run_isolated(run_trl, rows, workload, options.trl_micro_batch_rows)
         measurements.append(describe(name, "TRL", theirs, their_gb, workload.steps))
         measurements.append(describe(name, "ours", ours, our_gb, workload.steps))

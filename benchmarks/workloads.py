@@ -17,11 +17,9 @@ class Workload:
     one_group_in: int
     """One group in so many has a signal; the others score 0."""
     steps: int
-    micro_batch_tokens: int
-    """Ours. Larger is a little faster, and takes more memory."""
 
 
-WORKLOADS = {"dense": Workload(192, 1, 2, 1024), "sparse": Workload(384, 4, 2, 1024), "short": Workload(8, 1, 6, 384)}
+WORKLOADS = {"dense": Workload(192, 1, 2), "sparse": Workload(384, 4, 2), "short": Workload(8, 1, 6)}
 
 
 def read_rows(questions: Path, workload: Workload) -> list[dict]:
