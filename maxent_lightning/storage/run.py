@@ -16,6 +16,7 @@ from maxent_lightning.storage.checkpoints import (
     verify,
 )
 from maxent_lightning.storage.metrics import METRICS, MetricsTable
+from maxent_lightning.storage.warnings import WARNINGS
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ AVERAGED = "averaged"
 CONFIG = "config.yaml"
 HUB_RECORD = "hub.json"
 _RESULTS_BY_STEP = ("evaluations", "rich_completions")
-_OTHER_RESULTS = (*_RESULTS_BY_STEP, "report.html", HUB_RECORD)
+_OTHER_RESULTS = (*_RESULTS_BY_STEP, "report.html", HUB_RECORD, WARNINGS)
 
 
 def require_writable(run: Path) -> None:
@@ -95,7 +96,7 @@ def set_aside_after(run: Path, step: int) -> None:
     aside = next(folder for number in count(1) if not (folder := run / f"superseded-{number}").exists())
     with files.writing(aside):
         aside.mkdir()
-        for record in filter(Path.exists, [run / METRICS, run / CONFIG]):
+        for record in filter(Path.exists, [run / METRICS, run / CONFIG, run / WARNINGS]):
             shutil.copy(record, aside)
         for results in filter(Path.exists, (run / name for name in _RESULTS_BY_STEP)):
             shutil.copytree(results, aside / results.name)
