@@ -15,11 +15,12 @@ LAYERS = [
     {"parallel", "recipes"},
     {"sampling", "learning"},
     {"evaluation", "storage", "preflight"},
+    {"reporting"},
     {"module", "callbacks"},
     {"cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-WITHOUT_TORCH = {"errors", "rollout", "boxes", "config", "tasks", "rewards", "control", "recipes"}
+WITHOUT_TORCH = {"errors", "rollout", "boxes", "config", "tasks", "rewards", "control", "recipes", "reporting"}
 WITHOUT_LIGHTNING = WITHOUT_TORCH | {"objectives", "policy", "learning"}
 
 

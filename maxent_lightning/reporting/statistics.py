@@ -1,0 +1,94 @@
+"""95% intervals for a method's score, when both the training seeds and the held-out prompts are samples.
+
+A score is modelled as mean + seed effect + prompt effect + noise, and a two-way analysis of variance tells the parts
+apart. One margin is the t interval over the seeds' means, the other that over the prompt effects, and they add in
+quadrature. Pooling their degrees of freedom would cover too seldom with 2 or 3 seeds, which often lie close together
+by chance. This way errs on the wide side instead.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from maxent_lightning.errors import require
+from maxent_lightning.evaluation.estimators import interval as wilson_interval
+
+
+class Interval(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def mean_interval(values: ArrayLike, most: float | None = None) -> Interval:
+    """The mean of `values[seeds, prompts]`. With one seed, the interval covers the choice of prompts only.
+
+    Give `most` for scores from 0 to `most`. The interval then stays in that range and keeps a width when every prompt
+    fails, and with one seed it is the one that the evaluation logs.
+    """
+    table = _as_table(values)
+    mean, by_prompt, seeds = float(table.mean()), table.mean(axis=0), _margin(table.mean(axis=1))
+    share = _prompt_share(by_prompt, _noise(table))
+    if most is None:
+        return _around(mean, seeds, share * _prompt_margin(by_prompt))
+    below, above = (math.hypot(seeds, share * (end - mean)) for end in wilson_interval(by_prompt.tolist(), most))
+    return Interval(mean, max(0.0, mean - below), min(float(most), mean + above))
+
+
+def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:
+    """The mean of `a[seeds, prompts]` minus that of `b[seeds, prompts]`, whose columns are the same prompts.
+
+    If both have as many seeds, rows are paired too. That is valid for unrelated seeds, and tighter for shared ones.
+    """
+    first, second = _as_table(a), _as_table(b)
+    require(first.shape[1] == second.shape[1], f"The scores are of {first.shape[1]} and {second.shape[1]} prompts.")
+    if len(first) == len(second):
+        return mean_interval(first - second)
+    by_prompt = first.mean(axis=0) - second.mean(axis=0)
+    prompts = _prompt_share(by_prompt, _noise(first) + _noise(second)) * _prompt_margin(by_prompt)
+    return _around(float(by_prompt.mean()), _margin(first.mean(axis=1)), _margin(second.mean(axis=1)), prompts)
+
+
+def _as_table(values: ArrayLike) -> np.ndarray:
+    table = np.asarray(values, dtype=float)
+    require(table.ndim == 2 and table.size, f"Scores must have the shape [seeds, prompts], not {list(table.shape)}.")
+    require(np.isfinite(table).all(), "Scores must be finite.")
+    return table
+
+
+def _around(mean: float, *margins: float) -> Interval:
+    return Interval(mean, mean - math.hypot(*margins), mean + math.hypot(*margins))
+
+
+def _margin(values: np.ndarray) -> float:
+    """Half of the t interval for the mean, or 0 for a single value."""
+    count = len(values)
+    return t_quantile(count - 1) * math.sqrt(values.var(ddof=1) / count) if count > 1 else 0.0
+
+
+def _prompt_margin(by_prompt: np.ndarray) -> float:
+    return _margin(by_prompt) if len(by_prompt) > 1 else math.inf  # one prompt says nothing of others
+
+
+def _noise(table: np.ndarray) -> float:
+    """The variance that noise adds to a prompt's mean over seeds. With one seed it passes for a prompt effect."""
+    seeds, prompts = table.shape
+    residuals = table - table.mean(axis=1, keepdims=True) - table.mean(axis=0) + table.mean()
+    return float((residuals**2).sum()) / max(1, (seeds - 1) * (prompts - 1)) / seeds
+
+
+def _prompt_share(by_prompt: np.ndarray, noise: float) -> float:
+    """How much of the prompts' margin is left without the noise, which the seeds' margin already holds."""
+    spread = by_prompt.var(ddof=1) if len(by_prompt) > 1 else 0.0
+    return math.sqrt(max(0.0, 1 - noise / spread)) if spread else 1.0
+
+
+@cache
+def t_quantile(degrees: int) -> float:
+    """Student's t at 97.5%. With t = sqrt(degrees) tan(angle), the angle's density is cos(angle) ** (degrees - 1)."""
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 4001)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(0.95, mass / mass[-1], edges[1:]))
