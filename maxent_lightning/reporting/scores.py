@@ -43,14 +43,16 @@ def read_records(evaluation: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in lines if line.strip()]
 
 
-def last_scores(run: Path | str) -> Scores:
+def last_scores(run: Path | str, step: int | None = None) -> Scores:
     """Each prompt's `mean_at_<n>`, `pass_at_<n>`, `distinct_at_<n>` and `coverage_at_<n>` at the last evaluation.
 
     Coverage is there for the prompts whose number of answers is known. Greedy decoding gives `greedy/pass_at_1`.
+    `step` chooses another evaluation than the last.
     """
     evaluations = finished_evaluations(Path(run))
     require(evaluations, f"{run} has no finished evaluation.")
-    folder = evaluations[max(evaluations)]
+    require(step is None or step in evaluations, f"{run} has no finished evaluation at step {step}.")
+    folder = evaluations[max(evaluations) if step is None else step]
     records = read_records(folder)
     scores: Scores = defaultdict(dict)
     seen: Counter[tuple[str, str]] = Counter()

@@ -1,0 +1,95 @@
+"""Sorting runs into arms: those that differ only in their seed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from maxent_lightning.reporting.runs import Run
+from maxent_lightning.reporting.scores import Scores, last_scores
+from maxent_lightning.reporting.settings import Settings, as_text, differing
+
+_LONGEST_NAME = 60
+_MOST_SETTINGS_IN_A_NAME = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    name: str
+    style: int
+    """Its place on the page, which gives it its colour."""
+    runs: list[Run]
+    """In order of seed."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.runs[0].settings
+
+    @cached_property
+    def step(self) -> int | None:
+        """That of its last evaluation."""
+        return max((step for run in self.runs for step in run.evaluations), default=None)
+
+    @cached_property
+    def evaluated(self) -> list[Run]:
+        """The runs that have got that far. One that is still training would drag the arm's result down."""
+        return [run for run in self.runs if self.step in run.evaluations]
+
+    @cached_property
+    def scores(self) -> list[Scores]:
+        """One for each seed. Runs that repeat a seed are no further evidence about seeds, so they are averaged."""
+        by_seed: dict[int | Run, list[Scores]] = {}
+        for run in self.evaluated:
+            by_seed.setdefault(run if run.seed is None else run.seed, []).append(last_scores(run.folder, self.step))
+        return [_averaged(repeats) for repeats in by_seed.values()]
+
+
+def _averaged(repeats: Sequence[Scores]) -> Scores:
+    return {
+        metric: {key: fmean(each[metric][key] for each in repeats if key in each.get(metric, {})) for key in by_prompt}
+        for metric, by_prompt in repeats[0].items()
+    }
+
+
+def arms_of(runs: Sequence[Run]) -> list[Arm]:
+    """In the order of their first runs."""
+    members: list[list[Run]] = []
+    for run in runs:
+        if home := next((each for each in members if _same_arm(each[0], run)), None):
+            home.append(run)
+        else:
+            members.append([run])
+    members = [sorted(each, key=lambda run: run.seed or 0) for each in members]
+    return [Arm(name, at, each) for at, (name, each) in enumerate(zip(_names(members), members, strict=True))]
+
+
+def _same_arm(a: Run, b: Run) -> bool:
+    if a.settings and b.settings:
+        return not differing([a.settings, b.settings])
+    return not (a.settings or b.settings) and a.name_without_seed == b.name_without_seed
+
+
+def _names(members: Sequence[Sequence[Run]]) -> list[str]:
+    """The first way of naming that tells all the arms apart. The last always does."""
+    ways = [_by_settings([runs[0].settings for runs in members]), [_by_folder(runs) for runs in members]]
+    by_first_run = [runs[0].name + (f" and {len(runs) - 1} more" if len(runs) > 1 else "") for runs in members]
+    return next((names for names in ways if all(names) and len(set(names)) == len(members)), by_first_run)
+
+
+def _by_settings(configs: Sequence[Settings]) -> list[str]:
+    keys = differing(configs)
+    names = [", ".join(f"{_short(key)}={as_text(config.get(key))}" for key in keys) for config in configs]
+    fits = len(keys) <= _MOST_SETTINGS_IN_A_NAME and max(map(len, names)) <= _LONGEST_NAME
+    return names if fits and all(configs) else []
+
+
+def _short(key: str) -> str:
+    parts = key.split(".")
+    return ".".join(parts[-2:]) if parts[-1] in ("name", "source", "enabled") else parts[-1]
+
+
+def _by_folder(runs: Sequence[Run]) -> str:
+    for names in ({run.name_without_seed for run in runs}, {run.name.rpartition("/")[0] for run in runs}):
+        if len(names) == 1:
+            return names.pop()
+    return ""

@@ -1,0 +1,118 @@
+"""Line charts as inline SVG.
+
+Titles and legends are left to the HTML, where they wrap, and where no one's text is read as mathematics.
+"""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib.style
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+_COLOURS = ("#2563c9", "#e0700b", "#16946b", "#c93a63", "#7d55c7", "#1a9fba", "#8c6239", "#a39b0c", "#475467")
+_MOST_MARKERS = 20
+_STYLE = {
+    "svg.fonttype": "none",
+    "font.size": 9.5,
+    "axes.edgecolor": "#c4cad4",
+    "axes.labelcolor": "#667085",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.spines.left": False,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.xmargin": 0.03,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 6),
+    "grid.color": "#e9ecf1",
+    "xtick.color": "#c4cad4",
+    "xtick.labelcolor": "#667085",
+    "ytick.labelcolor": "#667085",
+    "ytick.left": False,
+}
+
+
+def colour_of(style: int) -> str:
+    return _COLOURS[style % len(_COLOURS)]
+
+
+def dashes_of(style: int) -> str:
+    """Tells lines apart once the colours have run out. Matplotlib and CSS share these names."""
+    return ("solid", "dashed", "dotted")[style // len(_COLOURS) % 3]
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    style: int
+    x: np.ndarray
+    y: np.ndarray
+    band: tuple[np.ndarray, np.ndarray] | None = None
+    raw: np.ndarray | None = None
+    """The values before smoothing, drawn faintly."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    note: str
+    lines: Sequence[Line]
+    over_k: bool = False
+    """Whether x is the k of pass@k, and not the step."""
+    marked_steps: Sequence[int] = ()
+
+
+def draw(chart: Chart, name: str) -> Markup:
+    """`name` must differ between the charts of a page, as the SVG's ids derive from it."""
+    svg = io.StringIO()
+    with matplotlib.style.context(["default", _STYLE | {"svg.hashsalt": name}]):  # the user's own style comes back
+        figure = Figure(figsize=(4, 2.4))
+        axes = figure.add_axes((0.135, 0.18, 0.835, 0.75))
+        for line in chart.lines:
+            _draw_line(axes, line, band_opacity=0.16 if len(chart.lines) <= 4 else 0.07)
+        for step in chart.marked_steps:
+            axes.axvline(step, color="#b54708", linewidth=0.9, linestyle="dotted")
+        _set_scales(axes, chart)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    # The groups' ids repeat from chart to chart, and the style sheet would apply to the whole page.
+    inline = re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>', "", svg.getvalue(), flags=re.DOTALL)
+    return Markup(inline[inline.index("<svg") :])
+
+
+def _draw_line(axes: Axes, line: Line, band_opacity: float) -> None:
+    colour = colour_of(line.style)
+    if line.band and len(line.x) == 1:
+        axes.vlines(line.x, *line.band, color=colour, alpha=0.35, linewidth=4)
+    elif line.band:
+        axes.fill_between(line.x, *line.band, color=colour, alpha=band_opacity, linewidth=0)
+    if line.raw is not None:
+        axes.plot(line.x, line.raw, color=colour, alpha=0.25, linewidth=0.8)
+    marker = "o" if np.isfinite(line.y).sum() <= _MOST_MARKERS else ""
+    axes.plot(line.x, line.y, color=colour, linestyle=dashes_of(line.style), linewidth=1.7, marker=marker, markersize=3)
+
+
+def _set_scales(axes: Axes, chart: Chart) -> None:
+    xs = sorted({int(x) for line in chart.lines for x in line.x})
+    if chart.over_k:
+        axes.set_xscale("log", base=2)
+        ticks = xs if len(xs) <= 8 else [k for k in xs if k.bit_count() == 1]
+        axes.set_xticks(ticks, list(map(str, ticks)))
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        span = max(xs[-1], 1)
+        axes.set_xlim(-0.03 * span, 1.03 * span)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axes.set_xlabel("k" if chart.over_k else "step", labelpad=1)
+    axes.xaxis.set_label_coords(0.5, -0.155)  # placing it by measuring the ticks is slow
+    axes.yaxis.set_label_coords(0, 0)
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    if axes.dataLim.y0 >= 0:  # from zero, so that a small change looks small
+        top = axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1.0
+        axes.set_ylim(-0.03 * top, 1.06 * top)

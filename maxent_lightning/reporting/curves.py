@@ -1,0 +1,112 @@
+"""From metrics to the lines of a chart."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from maxent_lightning.reporting.arms import Arm
+from maxent_lightning.reporting.charts import Chart, Line
+from maxent_lightning.reporting.panels import Panel, ks_of
+from maxent_lightning.reporting.runs import Run
+
+_MOST_POINTS = 300
+_FEWEST_TO_SMOOTH = 30
+_PASS_NOTE = "Chance that one of k samples is correct. A flat line means that more tries find nothing new"
+GREY = 8
+
+
+def run_chart(run: Run, panel: Panel) -> Chart:
+    steps, values = run.series(panel.metric)
+    line = Line("measured", 0, steps, values)
+    ends = [run.series(f"{panel.metric}_{end}") for end in ("low", "high")]
+    if all(np.array_equal(each[0], steps) for each in ends):
+        line = replace(line, band=(ends[0][1], ends[1][1]))
+    elif len(steps) > _MOST_POINTS:
+        line = replace(line, band=(values, values))  # thinning widens it to each stretch's range, so that spikes show
+    elif _is_noisy(panel):
+        line = replace(line, y=_smoothed(values), raw=values if len(steps) >= _FEWEST_TO_SMOOTH else None)
+    lines = [line, Line("target", 1, *run.series(panel.target))] if panel.target in run.metrics else [line]
+    marks = [each.step for each in run.warnings] if panel.metric.startswith("train/") else []
+    return Chart(panel.title, _note(panel, [run]), [_thinned(each) for each in lines], marked_steps=marks)
+
+
+def arms_chart(arms: Sequence[Arm], panel: Panel) -> Chart:
+    lines = []
+    for arm in arms:
+        series = [run.series(panel.metric) for run in arm.runs if panel.metric in run.metrics]
+        if _is_noisy(panel):
+            series = [(steps, _smoothed(values)) for steps, values in series]
+        if series:
+            lines.append(_thinned(_over_seeds(arm, series)))
+    return Chart(panel.title, _note(panel, [run for arm in arms for run in arm.runs]), lines)
+
+
+def run_pass_chart(run: Run, steps: Sequence[int]) -> Chart | None:
+    lines = []
+    for step in steps:
+        ks, values = _pass_rates(metrics := run.at(step))
+        band = _pass_rates(metrics, "_low")[1], _pass_rates(metrics, "_high")[1]
+        lines.append(Line(f"step {step}", 0 if step == steps[-1] else GREY, ks, values, band))
+    return _pass_chart(lines)
+
+
+def arms_pass_chart(arms: Sequence[Arm]) -> Chart | None:
+    evaluated = [(arm, arm.step) for arm in arms if arm.step is not None]
+    return _pass_chart([_over_seeds(arm, [_pass_rates(run.at(at)) for run in arm.evaluated]) for arm, at in evaluated])
+
+
+def _pass_chart(lines: Sequence[Line]) -> Chart | None:
+    is_curve = any(len(line.x) > 1 for line in lines)
+    return Chart("pass@k against k", _PASS_NOTE, [each for each in lines if len(each.x)], True) if is_curve else None
+
+
+def _pass_rates(metrics: Mapping[str, float], end: str = "") -> tuple[np.ndarray, np.ndarray]:
+    ks = ks_of(list(metrics), "pass")
+    return np.array(ks), np.array([metrics.get(f"eval/pass_at_{k}{end}", np.nan) for k in ks])
+
+
+def _note(panel: Panel, runs: Sequence[Run]) -> str:
+    faults = sum(np.isnan(run.series(panel.metric)[1]).sum() for run in runs)
+    return ". ".join(filter(None, [panel.note, f"Not finite at {faults} of the steps" if faults else ""]))
+
+
+def _is_noisy(panel: Panel) -> bool:
+    """Each training step sees other prompts. Evaluations and coefficients are drawn as they are."""
+    return not panel.metric.startswith(("eval/", "paper_eval/", "train/maxent/alpha", "train/beta", "train/tau"))
+
+
+def _over_seeds(arm: Arm, series: Sequence[tuple[np.ndarray, np.ndarray]]) -> Line:
+    """The mean and the range of the runs that have each x."""
+    x = np.unique(np.concatenate([xs for xs, _ in series]))
+    table = np.full((len(series), len(x)), np.nan)  # [runs, x]
+    for row, (xs, values) in zip(table, series, strict=True):
+        row[np.searchsorted(x, xs)] = values
+    mean = _ratio(np.nansum(table, axis=0), np.isfinite(table).sum(axis=0))
+    return Line(
+        arm.name, arm.style, x, mean, (np.fmin.reduce(table), np.fmax.reduce(table)) if len(table) > 1 else None
+    )
+
+
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    """A centred moving mean over about a fifteenth of the run. Gaps stay gaps."""
+    window = np.ones(2 * min(len(values) // _FEWEST_TO_SMOOTH, 100) + 1)
+    mean = _ratio(np.convolve(np.nan_to_num(values), window, "same"), np.convolve(np.isfinite(values), window, "same"))
+    return np.where(np.isnan(values), np.nan, mean)
+
+
+def _thinned(line: Line) -> Line:
+    """Means over stretches of steps, so that a long run's page stays small."""
+    if len(line.x) <= _MOST_POINTS:
+        return line
+    starts = np.linspace(0, len(line.x), _MOST_POINTS, endpoint=False).astype(int)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        return _ratio(np.add.reduceat(np.nan_to_num(values), starts), np.add.reduceat(np.isfinite(values) * 1, starts))
+
+    band = line.band and (np.fmin.reduceat(line.band[0], starts), np.fmax.reduceat(line.band[1], starts))
+    return Line(line.label, line.style, means(line.x), means(line.y), band)
+
+
+def _ratio(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return sums / np.where(counts > 0, counts, np.nan)

@@ -1,0 +1,94 @@
+"""Filling the templates, and writing the page."""
+
+import math
+import os
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from maxent_lightning import __version__
+from maxent_lightning.errors import require
+from maxent_lightning.reporting import charts, phases
+from maxent_lightning.reporting.comparison import comparison_page
+from maxent_lightning.reporting.panels import label_of
+from maxent_lightning.reporting.runs import find_runs, is_run, read_runs
+from maxent_lightning.reporting.settings import as_text
+from maxent_lightning.reporting.single import run_page
+from maxent_lightning.storage.files import write_text, writing
+
+_REPORT, _COMPARISON = "report.html", "comparison.html"
+Location = str | os.PathLike[str]
+
+
+def write_report(runs: Location | Iterable[Location], output: Location | None = None) -> Path:
+    """Write one self-contained HTML page for a run, or a comparison of several, and return its path.
+
+    Args:
+        runs: A run's directory, a folder that holds runs, or several of either. The first is the baseline.
+        output: By default `report.html` in the directory of a single run. A comparison goes to `comparison.html`, in
+            the folder if one was given, and otherwise in the working directory.
+    """
+    given = [Path(each).expanduser() for each in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    folders = find_runs(given)
+    path = _default_output(given, folders) if output is None else Path(output).expanduser()
+    require(
+        path.suffix.lower() in (".html", ".htm") and not path.is_dir(), f"The output must be an .html file, not {path}."
+    )
+    found = read_runs(folders)
+    page = _render("run", run_page(found[0])) if len(found) == 1 else _render("comparison", comparison_page(found))
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, page.encode(errors="replace").decode())  # JSON and file names can hold lone surrogates
+    return path
+
+
+def _default_output(given: list[Path], folders: list[Path]) -> Path:
+    if len(folders) == 1:
+        return (given[0] if is_run(given[0]) else folders[0]) / _REPORT
+    return given[0] / _COMPARISON if len(given) == 1 else Path(_COMPARISON)
+
+
+def _render(template: str, content: dict[str, Any]) -> str:
+    numbers = count()
+    return _TEMPLATES.get_template(f"{template}.html.jinja").render(
+        content,
+        draw=lambda chart: charts.draw(chart, f"chart-{next(numbers)}"),
+        written=datetime.now(UTC),
+    )
+
+
+def _score(value: float, metric: str = "", sign: str = "") -> str:
+    """A count of answers as it is, and a share in percent."""
+    if not math.isfinite(value):
+        return {math.inf: "+∞", -math.inf: "\N{MINUS SIGN}∞"}.get(value, "NaN")
+    text = f"{value:{sign}z.2f}" if "distinct_at" in metric else f"{100 * value:{sign}z.1f}"
+    return text.replace("-", "\N{MINUS SIGN}")
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.3g} s" if seconds >= 0.1 else f"{1000 * seconds:.0f} ms"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "score": _score,
+    "duration": _duration,
+    "label": label_of,
+    "setting": as_text,
+    "colour": charts.colour_of,
+    "dashes": charts.dashes_of,
+}
+_TEMPLATES.globals |= {"version": __version__, "overlapping_phases": phases.OVERLAPPING}

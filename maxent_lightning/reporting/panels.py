@@ -1,0 +1,100 @@
+"""Which metrics a page plots, and what it says of them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from maxent_lightning.reporting.runs import Run
+
+_MOST_FOREIGN_METRICS = 9
+_SCORE_NOTES = {
+    "mean": "Share of held-out samples that are correct",
+    "pass": "Share of held-out prompts with a correct sample",
+    "distinct": "Different correct answers per held-out prompt",
+    "coverage": "Share of a prompt's correct answers that were found",
+}
+
+
+@dataclass(frozen=True)
+class Panel:
+    metric: str
+    title: str
+    note: str = ""
+    shown_if: Literal["logged", "nonzero", "moving"] = "logged"
+    target: str = ""
+    """The metric that a controller steers this one towards."""
+
+    def suits(self, runs: Sequence[Run]) -> bool:
+        values = [run.series(self.metric)[1] for run in runs if self.metric in run.metrics]
+        if self.shown_if == "moving":
+            return any(len(np.unique(each)) > 1 for each in values)
+        return any(self.shown_if == "logged" or each.any() for each in values)
+
+
+_TRAINING = (
+    Panel("train/reward", "Reward", "Mean over a step's completions"),
+    Panel(
+        "train/maxent/policy_entropy_mean",
+        "Entropy",
+        "Nats per token. Near 0 is collapse; a steady climb is noise",
+        target="train/maxent/entropy_target",
+    ),
+    Panel("train/kl", "KL from the reference", "Nats per token"),
+    Panel("train/frac_reward_zero_std", "Groups without a signal", "Share whose rewards are all equal"),
+    Panel("train/completions/mean_length", "Completion length", "Tokens", "moving"),
+    Panel("train/completions/clipped_frac", "Truncated completions", "Share that ran into the length limit", "nonzero"),
+    Panel("train/grad_norm", "Gradient norm", "Before clipping"),
+    Panel("train/sampler/logprob_gap", "Sampler against trainer", "Mean gap in log-probability per token"),
+)
+_CONTROLLERS = (
+    Panel("train/maxent/alpha", "Alpha", "Weight of the entropy term", "moving"),
+    Panel("train/beta", "Beta", "Weight of the KL penalty", "moving"),
+    Panel("train/tau", "Tau", "Temperature of the listwise weights", "moving"),
+    Panel("train/weight_entropy", "Weight entropy", "Of the listwise weights", "moving", "train/weight_entropy_target"),
+)
+_DIVERSITY = (
+    Panel("eval/semantic_entropy", "Entropy over answers", "Nats, over held-out answers, right or wrong"),
+    Panel(
+        "train/completions/diversity/jaccard", "Distance within a group", "In training. 0 if all use the same tokens"
+    ),
+)
+_OTHER_SCORES = (
+    Panel("eval/greedy/pass_at_1", "Greedy accuracy", "On the held-out prompts"),
+    Panel("paper_eval/avg", "Benchmark suite", "Greedy accuracy, averaged over tasks"),
+)
+
+
+def label_of(metric: str) -> str:
+    """`pass@8` for `eval/pass_at_8`."""
+    return metric.removeprefix("eval/").replace("greedy/pass_at_1", "greedy").replace("_at_", "@")
+
+
+def panels_by_section(runs: Sequence[Run]) -> dict[str, list[Panel]]:
+    names = list(dict.fromkeys(name for run in runs for name in run.metrics))
+    sections = {
+        "held_out": [*_score_panels(names, "mean"), *_score_panels(names, "pass"), *_OTHER_SCORES],
+        "diversity": [*_score_panels(names, "distinct"), *_score_panels(names, "coverage"), *_DIVERSITY],
+        "training": _TRAINING if "train/reward" in names else _foreign_panels(names),
+        "controllers": _CONTROLLERS,
+    }
+    return {section: [each for each in panels if each.suits(runs)] for section, panels in sections.items()}
+
+
+def ks_of(names: Sequence[str], kind: str) -> list[int]:
+    """The k of each `eval/<kind>_at_<k>` among the names."""
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"eval/{kind}_at_(\d+)", name)))
+
+
+def _score_panels(names: Sequence[str], kind: str) -> Iterator[Panel]:
+    ks = ks_of(names, kind)
+    for k in ks[-1:] if kind == "pass" else ks:
+        yield Panel(f"eval/{kind}_at_{k}", f"{kind}@{k}", _SCORE_NOTES[kind])
+
+
+def _foreign_panels(names: Sequence[str]) -> list[Panel]:
+    """Someone else's LightningModule logs under names of its own."""
+    own = [name for name in names if name != "epoch" and not name.startswith(("eval/", "paper_eval/", "benchmarks/"))]
+    return [Panel(name, name) for name in own[:_MOST_FOREIGN_METRICS]]

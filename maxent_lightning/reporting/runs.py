@@ -1,0 +1,104 @@
+"""Finding runs, and reading all that a page needs of one."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from maxent_lightning.errors import require
+from maxent_lightning.reporting.scores import finished_evaluations, reading
+from maxent_lightning.reporting.settings import Settings, read_settings
+from maxent_lightning.storage.files import read_json
+from maxent_lightning.storage.metrics import METRICS, MetricsTable
+from maxent_lightning.storage.run import CONFIG
+from maxent_lightning.storage.warnings import RunWarning, read_warnings
+
+_DEEPEST_RUN = 4
+_SEED_IN_NAME = re.compile(r"[-_./ ]*(?<![a-z])seed[-_= ]?(\d+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: Path
+    name: str
+    settings: Settings
+    metrics: dict[str, dict[int, float]]
+    """By name, and then in order of step."""
+    evaluations: dict[int, Path]
+    warnings: list[RunWarning]
+
+    @property
+    def last_step(self) -> int:
+        return max((next(reversed(values)) for values in self.metrics.values()), default=0)
+
+    @property
+    def seed(self) -> int | None:
+        in_name = _SEED_IN_NAME.search(self.name)
+        seed = self.settings.get("seed_everything", int(in_name[1]) if in_name else None)
+        return seed if isinstance(seed, int) else None
+
+    @property
+    def name_without_seed(self) -> str:
+        return _SEED_IN_NAME.sub("", self.name).strip("-_./ ")
+
+    def at(self, step: int) -> dict[str, float]:
+        return {name: values[step] for name, values in self.metrics.items() if step in values}
+
+    def series(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Steps and values, with NaN for any that is not finite."""
+        by_step = self.metrics.get(name, {})
+        values = np.array(list(by_step.values()), dtype=float)
+        return np.array(list(by_step), dtype=int), np.where(np.isfinite(values), values, np.nan)
+
+
+def find_runs(paths: Sequence[Path]) -> list[Path]:
+    """The runs that these folders are or hold, each once, in the order given."""
+    require(paths, "Name at least one run.")
+    found: dict[Path, Path] = {}
+    for path in paths:
+        require(path.exists(), f"{path} does not exist. Name a run's directory, which is its trainer.default_root_dir.")
+        with reading(path):
+            runs = list(_runs_in(path, _DEEPEST_RUN)) if path.is_dir() else []
+        hint = f" Did you mean {path.parent}?" if is_run(path.parent) else ""
+        require(runs, f"{path} is not a run and holds none: a run's directory has a {METRICS}.{hint}")
+        for run in runs:
+            found.setdefault(run.resolve(), Path(os.path.abspath(run)))  # noqa: PTH100  (a link keeps its own name)
+    return list(found.values())
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / METRICS).is_file() or (folder / "evaluations" / "eval").is_dir()
+
+
+def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    if is_run(folder):
+        yield folder
+    elif depth:
+        for each in sorted(folder.iterdir()):
+            if each.is_dir() and not each.name.startswith("."):
+                yield from _runs_in(each, depth - 1)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each is named by its path from the folder that holds them all."""
+    root = os.path.commonpath([folder.parent for folder in folders])
+    return [_read_run(folder, folder.relative_to(root).as_posix()) for folder in folders]
+
+
+def _read_run(folder: Path, name: str) -> Run:
+    with reading(folder / METRICS):
+        table = MetricsTable.read(folder / METRICS)
+    evaluations = finished_evaluations(folder)
+    for step, evaluation in evaluations.items():  # they are on disk before their row is, and without MetricsFile
+        with reading(evaluation / "summary.json"):
+            summary = read_json(evaluation / "summary.json")
+            require(summary["version"] <= 1, "it is from a later release of maxent-lightning")
+            table.add(step, summary["metrics"])
+    metrics: dict[str, dict[int, float]] = {}
+    for step, row in sorted(table.rows.items()):
+        for metric, value in row.items():
+            metrics.setdefault(metric, {})[step] = value
+    return Run(folder, name, read_settings(folder / CONFIG), metrics, evaluations, read_warnings(folder))

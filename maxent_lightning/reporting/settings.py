@@ -1,0 +1,70 @@
+"""A run's config as a page may show it: flat, and without secrets."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from maxent_lightning.reporting.scores import reading
+
+Settings = dict[str, Any]
+"""By dotted name."""
+
+_HIDDEN = "(hidden)"
+# Stricter than what writes config.yaml: a page gets passed around, and the file may be the user's own.
+_SECRET_NAME = re.compile(
+    r"(api|access|secret|private|account|license)[_-]?key|secret|passw(or)?d|passphrase|authorization|credential|cookie"
+    r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!per_)token$|^(auth|headers)$",
+    re.IGNORECASE,
+)
+_URL = re.compile(r"(?<=://)(?:[^/\s]*@)?(?P<place>[^\s?]*)(?P<query>\?\S+)?")
+_NO_BEARING_ON_RESULTS = re.compile(
+    r"(seed_everything|model\.seed|log_level|ckpt_path|checkpoint|hub|export|report|completions|sampler\.init_args\.url"
+    r"|trainer\.(default_root_dir|logger|profiler|log_every_n_steps|enable_\w+)"
+    r"|evaluation\.(keep_text|before_training)|benchmark_suite\.results_dir)(\.|$)"
+)
+
+
+def read_settings(path: Path) -> Settings:
+    """Empty for a run made from Python, which has no such file."""
+    if not path.exists():
+        return {}
+    with reading(path):
+        return dict(_flattened(dict(yaml.safe_load(path.read_bytes()) or {}), ""))
+
+
+def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list) and any(isinstance(each, dict | list) for each in value):
+        value = dict(enumerate(value))
+    if not (isinstance(value, dict) and (value or not name)):
+        yield name, _without_url_secrets(value)
+        return
+    for key, each in value.items():
+        is_secret = _SECRET_NAME.search(str(key)) and each is not None and not isinstance(each, bool)
+        yield from _flattened(_HIDDEN if is_secret else each, f"{name}.{key}" if name else str(key))
+
+
+def _without_url_secrets(value: Any) -> Any:
+    """A query goes whole, since signed links give their keys any name."""
+    if isinstance(value, list):
+        return [_without_url_secrets(each) for each in value]
+    if isinstance(value, str):
+        return _URL.sub(lambda url: url["place"] + (f"?{_HIDDEN}" if url["query"] else ""), value)
+    return value
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def differing(configs: Sequence[Settings]) -> list[str]:
+    """The names of the settings that may bear on results and are not the same in all. Absent counts as null."""
+    names = dict.fromkeys(name for config in configs for name in config if not _NO_BEARING_ON_RESULTS.match(name))
+    return [name for name in names if not all(_equal(each.get(name), configs[0].get(name)) for each in configs)]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a == b or (a != a and b != b)  # NaN is the same setting as NaN
