@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-import yaml
 from lightning.pytorch import LightningModule, Trainer
 
 from maxent_lightning import __version__
 from maxent_lightning.callbacks.directory import RunWriter, run_directory
 from maxent_lightning.callbacks.host import on_first_rank
+from maxent_lightning.config.yaml_files import yaml_text
 from maxent_lightning.storage.files import write_text
 from maxent_lightning.storage.run import CONFIG
 
@@ -25,17 +25,10 @@ class ConfigFile(RunWriter):
 
     def __init__(self, resolved: dict[str, Any]) -> None:
         settings = without_secrets({key: value for key, value in resolved.items() if key != "ckpt_path"})
-        self._text = f"# maxent-lightning {__version__}\n" + yaml.dump(settings, Dumper=_Dumper, sort_keys=False)
+        self._text = f"# maxent-lightning {__version__}\n" + yaml_text(settings)
 
     def on_directory_ready(self, trainer: Trainer, module: LightningModule) -> None:
         on_first_rank(module, lambda: write_text(run_directory(trainer) / CONFIG, self._text))
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e-6`, which PyYAML reads as text and the command line's parser as a number."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9_.]+[eE][-+]?[0-9]+$"), "-+0123456789.")
 
 
 def without_secrets(value: Any) -> Any:

@@ -4,10 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
+from maxent_lightning.config.yaml_files import yaml_text
 from maxent_lightning.errors import require
 from maxent_lightning.recipes.conversion import convert_recipe
+from maxent_lightning.recipes.notes import notes_text
 from maxent_lightning.recipes.reading import read_recipe
-from maxent_lightning.recipes.writing import config_text, notes_text
 
 
 def convert(arguments: list[str]) -> None:
@@ -22,6 +23,6 @@ def convert(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
     require(options.devices >= 1, f"--devices must be at least 1, not {options.devices}.")
     conversion = convert_recipe(read_recipe(options.recipe.expanduser()), options.devices)
-    sys.stdout.buffer.write(config_text(conversion.config).encode())  # UTF-8, whatever the terminal's encoding
+    sys.stdout.buffer.write(yaml_text(conversion.config).encode())  # UTF-8, whatever the terminal's encoding
     sys.stdout.flush()
     print(notes_text(conversion.notes), end="", file=sys.stderr)

@@ -2,19 +2,17 @@
 
 import argparse
 import difflib
-import os
 import re
 import signal
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
-import yaml
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from maxent_lightning.errors import RunError, UsageError, require
+from maxent_lightning.errors import RunError, UsageError
 
 _UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: --([\w.]+)"
@@ -22,10 +20,18 @@ _UNKNOWN_KEY = re.compile(
     r"|^Option '([\w.]+)' is not accepted"
 )
 _QUOTED = r"'(\w+)'"
-_OUT_OF_MEMORY = (
-    "Out of memory. Lower model.update.micro_batch_tokens or sampler.memory_gb, turn on "
-    "model.policy.activation_checkpointing, or train adapters with model.policy.lora."
-)
+_TYPES = {"str": "text (put it in quotes)", "int": "a whole number", "float": "a number", "bool": "true or false"}
+_OUT_OF_MEMORY = re.compile(r"out of memory|can(no|')t allocate memory|bad_alloc", re.IGNORECASE)
+_LESS_MEMORY = {
+    "sampling": "For sampling, lower sampler.memory_gb (vLLM: gpu_memory_utilization) or "
+    "model.generation.max_completion_length.",
+    "learning": "For the update, lower model.update.micro_batch_tokens or set model.policy.activation_checkpointing.",
+    "policy.loading": "For the weights and the optimizer, set model.policy.lora with model.policy.dtype bfloat16, "
+    "shard with trainer.strategy fsdp2, or take a smaller model.",
+}
+"""By the part of this package that runs the stage."""
+_EXTRAS = ("deepspeed", "wandb")
+"""Those that Lightning misses first. The optimizer and the vLLM samplers ask for theirs."""
 
 
 @contextmanager
@@ -33,14 +39,18 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except (argparse.ArgumentError, MisconfigurationException) as error:
-        raise UsageError(str(error)) from error
+        raise UsageError(_missing_extra(str(error)) or str(error)) from error
+    except ModuleNotFoundError as error:
+        raise UsageError(_missing_extra(str(error)) or f"A package is missing: {error}") from error
     except ValueError as error:
         if isinstance(error.__cause__, UsageError):  # jsonargparse wraps what the check of an optional group raises
             raise error.__cause__ from None
         raise
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error):
-            raise RunError(_OUT_OF_MEMORY) from error
+    except RunError:
+        raise
+    except (RuntimeError, MemoryError, OSError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise RunError(_out_of_memory(error)) from error
         if str(error).startswith("Error(s) in loading state_dict"):
             reason = str(error).splitlines()[1].strip()[:300]
             raise UsageError(f"ckpt_path holds another model than model.policy describes: {reason}") from error
@@ -49,35 +59,19 @@ def short_errors() -> Iterator[None]:
         sys.exit(128 + signal.SIGTERM)
 
 
-def check_config_files(arguments: list[str]) -> None:
-    """Name the file that is no config, and refuse a key given twice, of which YAML would silently keep the last."""
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("-c", "--config", action="append", default=[])
-    for path in filter(os.path.isfile, finder.parse_known_args(arguments)[0].config):
-        try:
-            with Path(path).open("rb") as file:
-                root = yaml.compose(file, yaml.SafeLoader)
-        except (OSError, RecursionError, yaml.YAMLError) as error:
-            raise UsageError(f"{path} cannot be read as YAML: {error}") from error
-        if not isinstance(root, yaml.MappingNode):
-            raise UsageError(f"{path} must hold sections such as `model:` and `data:`.")
-        _refuse_repeated_keys(root, path, seen=set())
+def _missing_extra(message: str) -> str | None:
+    for extra in _EXTRAS:
+        if re.search(rf"pip install.* {extra}|No module named '{extra}'", message):
+            return f"This run needs the {extra} extra. Install it with: pip install 'maxent-lightning[{extra}]'"
+    return None
 
 
-def _refuse_repeated_keys(node: yaml.Node, path: str, seen: set[yaml.Node]) -> None:
-    if node in seen or isinstance(node, yaml.ScalarNode):  # an alias leads to a node again
-        return
-    seen.add(node)
-    children = node.value
-    if isinstance(node, yaml.MappingNode):
-        keys, children = set(), [value for _, value in node.value]
-        for key, _ in node.value:
-            require(
-                str(key.value) not in keys, f"{path}, line {key.start_mark.line + 1}: `{key.value}` is given twice."
-            )
-            keys.add(str(key.value))
-    for child in children:
-        _refuse_repeated_keys(child, path, seen)
+def _out_of_memory(error: BaseException) -> str:
+    """The settings for the stage that ran out, or for every stage if the traceback does not tell."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    stages = [stage for stage in _LESS_MEMORY if any(name.startswith(f"maxent_lightning.{stage}") for name in modules)]
+    remedies = [_LESS_MEMORY[stage] for stage in _LESS_MEMORY if stage in (*stages, "policy.loading") or not stages]
+    return "\n  ".join(["Out of memory. To need less:", *remedies])
 
 
 def reworded(message: str, known_keys: Iterable[str]) -> str:
@@ -91,6 +85,13 @@ def reworded(message: str, known_keys: Iterable[str]) -> str:
         return f"{key} must be one of {', '.join(re.findall(_QUOTED, found[1]))}, not {found[2]}."
     if key and (found := re.fullmatch(r".*\s+Expected a <class 'list'>\. Got value: (.*)", message)):
         return f"{key} must be a list, such as [{found[1]}]."
+    if key and (found := re.search(r"Unable to load config '(.*)'", message)):
+        members = [known.removeprefix(f"{key}.") for known in known_keys if known.startswith(f"{key}.")]
+        return f"{key} is a group of settings ({', '.join(members[:4])}, ...), and cannot be {found[1]!r}."
+    if key and (found := re.search(r"Expected a <class '(str|int|float|bool)'>", message)):
+        given = re.search(r"(?:Got|Given) value: (.*)", message)
+        if given and re.search(r"Subtypes: \[[^,]*, <class 'NoneType'>\]|\A.*\n.*\Z", message):
+            return f"{key}: expected {_TYPES[found[1]]}, but read {given[1]:.200}."
     return message
 
 

@@ -6,7 +6,7 @@ import logging
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -20,7 +20,8 @@ from maxent_lightning.callbacks.host import callbacks_of
 from maxent_lightning.callbacks.start import resume
 from maxent_lightning.callbacks.wandb_id import KeepWandbId
 from maxent_lightning.cli.callbacks import add_sections, apply_enable_checkpointing, run_callbacks
-from maxent_lightning.cli.messages import check_config_files, reworded, short_errors
+from maxent_lightning.cli.messages import reworded, short_errors
+from maxent_lightning.cli.parser import Parser
 from maxent_lightning.data import PromptDataModule
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.module import MaxEntGRPO
@@ -78,7 +79,6 @@ class RunCLI(LightningCLI):
         warnings.filterwarnings("ignore", "LightningCLI's args parameter")
         wants_help = any(argument == "-h" or argument.endswith(("--help", ".help")) for argument in arguments)
         set_parsing_settings(docstring_parse_attribute_docstrings=wants_help)  # reading the fields' docstrings is slow
-        check_config_files(arguments)
         super().__init__(
             MaxEntGRPO,
             PromptDataModule,
@@ -88,6 +88,7 @@ class RunCLI(LightningCLI):
             trainer_defaults=_TRAINER_DEFAULTS,
             save_config_callback=None,
             auto_configure_optimizers=False,
+            parser_class=Parser,
             parser_kwargs={"prog": f"maxent-lightning {command}", "exit_on_error": False},
         )
 
@@ -104,6 +105,7 @@ class RunCLI(LightningCLI):
             super().parse_arguments(parser, args)
         except argparse.ArgumentError as error:
             raise UsageError(reworded(str(error), parser.get_defaults().keys())) from error
+        cast(Parser, parser).refuse_missing_values(self.config)
         require(0 <= self.config.seed_everything < 2**32, "seed_everything must be from 0 to 2**32 - 1.")
 
     def before_instantiate_classes(self) -> None:
@@ -119,7 +121,7 @@ class RunCLI(LightningCLI):
             trainer.check_val_every_n_epoch = None  # count steps across epochs, however short they are
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        resolved = self.parser.dump(self.config, format="json", skip_none=False, skip_validation=True)
+        resolved = self.parser.dump(self.config, format="json", skip_unset=False, skip_validation=True)
         callbacks = run_callbacks(self.config_init, json.loads(resolved))
         saves = any(isinstance(each, Checkpoint) for each in callbacks)  # with ours there, Lightning adds none
         try:

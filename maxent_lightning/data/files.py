@@ -19,7 +19,6 @@ import pyarrow.parquet
 from maxent_lightning.data.notices import warn
 from maxent_lightning.errors import UsageError, require
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_LINE = 64_000_000  # characters
 _HEADER_WITHIN = 50  # lines
 _PADDING = " \t\N{NO-BREAK SPACE}"
@@ -39,8 +38,7 @@ def read_file(path: Path, is_known_column: Callable[[str], bool]) -> NumberedRow
     suffix = path.suffix.lower()
     try:
         if suffix == ".parquet":
-            with pyarrow.parquet.ParquetFile(path) as table:
-                yield from enumerate((row for batch in table.iter_batches(1000) for row in batch.to_pylist()), 1)
+            yield from enumerate(_parquet_rows(path), 1)
             return
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".csv", ".tsv"):
@@ -51,6 +49,15 @@ def read_file(path: Path, is_known_column: Callable[[str], bool]) -> NumberedRow
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel, `CSV UTF-8`).") from error
     except (OSError, pyarrow.ArrowInvalid, UsageError) as error:
         raise UsageError(f"{path}: {error}") from error
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with pyarrow.parquet.ParquetFile(path) as table:
+        for batch in table.iter_batches(1000):
+            for index, column in enumerate(batch.schema):
+                if column.type == pyarrow.float32():  # widened directly, its 0.1 would be 0.10000000149011612
+                    batch = batch.set_column(index, column.name, batch[index].cast("string").cast("double"))
+            yield from batch.to_pylist()
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -91,7 +98,8 @@ def _read_json_lines(file: TextIO) -> NumberedRows:
 
 def _read_json(file: TextIO) -> NumberedRows:
     """A list of objects, or the JSON Lines that `Dataset.to_json` writes under this suffix."""
-    first_line = next((line.strip() for line in _lines(file) if line.strip()), "")
+    pieces = iter(partial(file.readline, MAX_LINE), "")  # a list on one line may be longer than a row
+    first_line = next(filter(None, map(str.strip, pieces)), "")
     file.seek(0)
     if first_line.startswith("{") and first_line.endswith("}"):
         yield from _read_json_lines(file)
@@ -113,13 +121,19 @@ def _read_table(file: TextIO, delimiters: str, is_known_column: Callable[[str], 
     if any(map(str.strip, top[:skipped])):
         warn(f"{file.name}: row {skipped + 1} is taken as the header, and the rows above it are left out.")
     file.seek(0)
-    may_have_decimal_commas = delimiter == ";"
+    has_warned = False
     for number, row in _table_rows(islice(_lines(file), skipped, None), delimiter, skipped):
         for name, cell in row.items():
-            if may_have_decimal_commas and is_known_column(name) and re.fullmatch(r"-?[0-9.]+,[0-9]+", cell):
+            if not has_warned and is_known_column(name) and _has_decimal_comma(cell, delimiter):
                 warn(f"{file.name}: row {number} has {cell}, which stays as written. Graders expect a decimal point.")
-                may_have_decimal_commas = False
+                has_warned = True
         yield number, row
+
+
+def _has_decimal_comma(cell: str, delimiter: str) -> bool:
+    """1,234 groups thousands, except where semicolons show a spreadsheet that writes decimal commas."""
+    number = re.fullmatch(r"-?[0-9.]+,([0-9]+)", cell)
+    return number is not None and (delimiter == ";" or len(number[1]) != 3)
 
 
 def _table_rows(lines: Iterator[str], delimiter: str, skipped: int) -> NumberedRows:

@@ -1,11 +1,13 @@
 """From a source's rows to prompts."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from maxent_lightning.config.data import PromptConfig, SourceConfig
+from maxent_lightning.config.escapes import SWALLOWED_COMMAND
 from maxent_lightning.data.columns import Columns
 from maxent_lightning.data.notices import warn
 from maxent_lightning.data.questions import QuestionTemplate
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 _ROWS_AT_ONCE = 256
 _ROWS_NAMED = 5
+_SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 Item = TypeVar("Item")
 
 
@@ -80,6 +83,7 @@ class _Reader:
                 content = self._question.build(self._without_reply(number, content), columns)
                 texts.append(self._format.render(content))
                 parts.append((number, content, columns))
+                self._note_damage(number, texts[-1], str(columns.get("answer")))
             except UsageError as error:
                 self._note("left out" if self._source.config.skip_bad_rows else "cannot use", str(error), number)
         prompts = []
@@ -96,7 +100,7 @@ class _Reader:
         findings = [self._describe(*finding) for finding in islice(self._counts, _ROWS_NAMED)]
         message = f"{self._source.label}: {'; '.join(findings)}."
         if stop_on_bad_rows and self.has_fatal_rows:
-            is_length = all(reason == self._too_long for _, reason in self._counts)
+            is_length = all(reason == self._too_long for outcome, reason in self._counts if outcome == "cannot use")
             raise UsageError(message if is_length else f"{message} Correct them, or set the source's skip_bad_rows.")
         require(self._kept, f"{message} No prompt is left.")
         if findings:
@@ -111,6 +115,13 @@ class _Reader:
         self._note("removed the reply from", "a prompt cannot end with an assistant message", number)
         last_asked = max(index for index, message in enumerate(content) if message["role"] != "assistant")
         return content[: last_asked + 1]
+
+    def _note_damage(self, number: int, prompt: str, answer: str) -> None:
+        """Rows that were probably spoilt before they were saved. Public data has some, so they do not stop a run."""
+        if SWALLOWED_COMMAND.search(prompt) or SWALLOWED_COMMAND.search(answer):
+            self._note("check", r"a command such as \frac lost its backslash, which JSON needs doubled", number)
+        if _SPREADSHEET_ERROR.fullmatch(answer):
+            self._note("check", "the answer is a spreadsheet's error, such as #NAME?", number)
 
     def _fit(self, number: int, content: Content) -> list[int] | None:
         overlong = self._format.config.overlong

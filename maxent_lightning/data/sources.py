@@ -1,9 +1,8 @@
 """From the name of a source to its rows."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -12,28 +11,13 @@ from typing import Any
 import numpy as np
 
 from maxent_lightning.config.data import SourceConfig
+from maxent_lightning.config.source_names import PRESETS, SUFFIXES, is_file_name, is_hub_id, preset_called
 from maxent_lightning.data.columns import ColumnFinder
-from maxent_lightning.data.files import SUFFIXES, NumberedRows, read_file
+from maxent_lightning.data.files import NumberedRows, read_file
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.tasks import TASKS, make_task
 from maxent_lightning.tasks.problem import SPLITS
 
-# Hub id, split and prompt column. The gold is in `answer`.
-PRESETS = {
-    "aime24": ("HuggingFaceH4/aime_2024", "train", "problem"),
-    "aime25": ("yentinglin/aime_2025", "train", "problem"),
-    "amc": ("AI-MO/aimo-validation-amc", "train", "problem"),
-    "math_500": ("HuggingFaceH4/MATH-500", "test", "problem"),
-    "minerva": ("math-ai/minervamath", "test", "question"),
-    "olympiad_bench": ("knoveleng/OlympiadBench", "train", "question"),
-}
-_PRESET_SPELLINGS = {name.replace("_", ""): name for name in PRESETS} | {
-    "aime2024": "aime24",
-    "aime2025": "aime25",
-    "math": "math_500",
-    "olympiad": "olympiad_bench",
-    "oly": "olympiad_bench",
-}
 TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("test", "validation")
 
@@ -54,9 +38,7 @@ def as_source_config(source: Any) -> SourceConfig:
     config = source if isinstance(source, SourceConfig) else SourceConfig(source)
     if isinstance(config.source, os.PathLike):
         return replace(config, source=str(Path(config.source).expanduser().absolute()))
-    preset = (
-        _PRESET_SPELLINGS.get(re.sub("[-_]", "", config.source.lower())) if isinstance(config.source, str) else None
-    )
+    preset = preset_called(config.source) if isinstance(config.source, str) else None
     if preset is None:
         return config
     hub_id, split, prompt_column = PRESETS[preset]
@@ -75,7 +57,7 @@ def source_name(config: SourceConfig) -> str:
     if config.name or not isinstance(config.source, str):
         return config.name or "data"
     path = Path(config.source)
-    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+    return path.stem if is_file_name(path.name) else path.name
 
 
 class Source:
@@ -107,7 +89,7 @@ class Source:
             return {split: partial(_generated, task.rows, split) for split in SPLITS}
         if files := _files_by_split(location):
             return {split: partial(read_file, path, self.column_finder.is_known) for split, path in files.items()}
-        return _splits_of(_load_dataset(location, self.config))
+        return _splits_of(_load_dataset(location, self.config, self.column_finder.is_known))
 
     @property
     def split(self) -> str:
@@ -132,9 +114,8 @@ class Source:
         count = sum(1 for _ in islice(read(), limit))
         is_kept = np.zeros(count, dtype=bool)
         # The rows that `Dataset.shuffle(seed)` puts first. Rounding keeps 0.29 of 100 rows from being 28.
-        is_kept[np.random.default_rng(self._seed).permutation(count)[: int(round(count * self.config.weight, 6))]] = (
-            True
-        )
+        kept = int(round(count * self.config.weight, 6))
+        is_kept[np.random.default_rng(self._seed).permutation(count)[:kept]] = True
         require(is_kept.any(), f"{self.label}: a weight of {self.config.weight} keeps none of its {count} rows.")
         return (row for keep, row in zip(is_kept, read(), strict=False) if keep)
 
@@ -165,23 +146,33 @@ def _files_by_split(location: str) -> dict[str, Path]:
     """The files that we read ourselves; none if this is for `datasets`. What can only be a path is never looked up."""
     path = Path(location).expanduser()
     if path.is_file():
-        require(path.suffix.lower() in SUFFIXES, f"{location}: a data file must end in {', '.join(SUFFIXES)}.")
+        require(is_file_name(path.name), f"{location}: a data file must end in {', '.join(SUFFIXES)}.")
         return {"train": path}
     if path.is_dir():
-        files = [file for file in sorted(path.iterdir()) if file.suffix.lower() in SUFFIXES]
-        by_split = {file.stem: file for file in files}
+        files = [file for file in sorted(path.iterdir()) if is_file_name(file.name)]
+        by_split = {file.stem.lower(): file for file in files}
         require(len(by_split) == len(files), f"{location} holds a split in two formats. Name one file as the source.")
         return by_split if set(by_split) & {*TRAINING_SPLITS, *VALIDATION_SPLITS} else {}
-    may_be_hub_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) and path.suffix.lower() not in SUFFIXES
     require(
-        may_be_hub_id,
+        is_hub_id(location),
         f"There is no file or directory {location!r} (working directory: {Path.cwd()}). A source can also be a Hub id "
         f"(owner/name), a task ({', '.join(TASKS)}) or a preset ({', '.join(PRESETS)}).",
     )
     return {}
 
 
-def _load_dataset(location: str, config: SourceConfig) -> Any:
+@dataclass(frozen=True)
+class _Shards:
+    """The rows of several files, one file after another."""
+
+    paths: list[str]
+    is_known_column: Callable[[str], bool]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (row for path in self.paths for _, row in read_file(Path(path), self.is_known_column))
+
+
+def _load_dataset(location: str, config: SourceConfig, is_known_column: Callable[[str], bool]) -> Any:
     import datasets  # takes seconds, which a run on a local file need not spend
     from datasets.exceptions import DatasetsError
 
@@ -190,9 +181,12 @@ def _load_dataset(location: str, config: SourceConfig) -> Any:
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             require(config.config is None, "a directory from save_to_disk takes no `config`")
             return datasets.load_from_disk(str(path))
-        return datasets.load_dataset(
-            str(path) if path.is_dir() else location, config.config, streaming=config.streaming
-        )
+        if path.is_dir():
+            location = str(path)
+            files = datasets.load_dataset_builder(location, config.config).config.data_files or {}
+            if files and all(is_file_name(name) for names in files.values() for name in names):
+                return {split: _Shards(names, is_known_column) for split, names in files.items()}
+        return datasets.load_dataset(location, config.config, streaming=config.streaming)
     except ConnectionError as error:
         raise UsageError(
             f"{location} is not a local path, and the Hub cannot be reached to download it ({error}). "

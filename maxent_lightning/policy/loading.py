@@ -1,11 +1,15 @@
 """Reading models and tokenizers, with a short message for each common mistake."""
 
+import errno
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.config.policy import PolicyConfig
@@ -13,6 +17,7 @@ from maxent_lightning.errors import UsageError, require
 from maxent_lightning.policy.model import Policy
 
 log = logging.getLogger(__name__)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def load_tokenizer(config: PolicyConfig, setting: str = "model.policy") -> PreTrainedTokenizerBase:
@@ -66,10 +71,29 @@ def _hub_options(config: PolicyConfig) -> dict[str, Any]:
 
 @contextmanager
 def _explained(config: PolicyConfig, setting: str) -> Iterator[None]:
-    name = config.name_or_path
-    require(name[0] not in "./~" or Path(name).is_dir(), f"{setting}.name_or_path: there is no folder {name}.")
+    name, setting = config.name_or_path, f"{setting}.name_or_path"
+    if Path(name).is_dir():
+        advice = "Name a model's folder, such as a run's final/."
+        require(
+            Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists(),
+            f"{setting}: {name} holds no config.json. {advice}",
+        )
+    else:
+        require(not name.startswith("~"), f"{setting}: write {name} out in full, without the ~.")
+        require(_HUB_ID.fullmatch(name), f"{setting}: there is no folder {name}, and a Hub id reads owner/name.")
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
-        reason = " ".join(str(error).split())[:400]
-        raise UsageError(f"{setting}.name_or_path: cannot load {config.name_or_path!r}. {reason}") from error
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise
+        raise UsageError(f"{setting}: cannot load {name!r}. {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error.__cause__, LocalEntryNotFoundError):
+        if huggingface_hub.is_offline_mode():
+            return "It is neither a folder nor in the cache, and HF_HUB_OFFLINE forbids a download."
+        return "It is neither a folder nor in the cache, and the Hub did not send it. Check the name and the network."
+    if isinstance(error.__cause__, RepositoryNotFoundError) and not isinstance(error.__cause__, GatedRepoError):
+        return "It is neither a folder nor a model on the Hub. Check the name; a private model needs `hf auth login`."
+    return " ".join(str(error).split())[:400]

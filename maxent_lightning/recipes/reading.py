@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
+from maxent_lightning.config.yaml_files import read_yaml
 from maxent_lightning.errors import UsageError, require
 
-MAX_BYTES = 200_000
 _BLOCKS = {"train-baseline": ("baseline", "grpo"), "train-maxent": ("maxent", "maxent_entropy")}
 """For a preset's command, the block that it reads and the objective that it trains if nothing else names one."""
 _OVERRIDES = ("script", "training", "model")
@@ -33,43 +33,24 @@ def read_recipe(path: Path) -> RecipeFile:
     return _read_preset(path, keys) if keys.keys() & {"command", "baseline", "maxent"} else RecipeFile(keys)
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Guesses no type but null, so that `no`, `1e-6` and `007` reach their options as they were written."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping, seen = super().construct_mapping(node, deep), set()
-        for key, _ in node.value:
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r:.80} is set twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return mapping
-
-
-_TextLoader.add_implicit_resolver("null", re.compile(r"(~|null|Null|NULL|)\Z"), None)
-_TextLoader.add_constructor("null", lambda *_: None)
-
-
 def _load(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        require(len(content) <= MAX_BYTES, f"{path} has more than {MAX_BYTES:,} bytes, which no recipe has.")
-        keys = yaml.load(content, _TextLoader)
-    except OSError as error:
-        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {error}") from error
-    except RecursionError as error:
-        raise UsageError(f"{path} is nested too deeply for a recipe.") from error
-    require(keys, f"{path} is empty.")
-    return _mapping(keys, str(path))
+    return _as_written(read_yaml(path))
+
+
+def _as_written(node: yaml.Node) -> Any:
+    """Guesses no type but null, so that `no`, `1e-6` and `007` reach their options as text."""
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: _as_written(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return [_as_written(item) for item in node.value]
+    return None if node.tag == "tag:yaml.org,2002:null" else node.value
 
 
 def _mapping(value: Any, label: str, known: tuple[str, ...] | None = None) -> dict[str, Any]:
     require(isinstance(value, dict | None), f"{label} must hold `key: value` lines, not {reprlib.repr(value)}.")
     for key in value if value and known else ():
         require(key in (known or ()), f"{label} has the key {key!r:.80}. It takes: {', '.join(known or ())}.")
-    return {str(key): each for key, each in (value or {}).items()}
+    return value or {}
 
 
 def _read_preset(path: Path, preset: dict[str, Any]) -> RecipeFile:

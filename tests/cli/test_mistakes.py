@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 from maxent_lightning import __version__
 from maxent_lightning.cli import main
+from maxent_lightning.sampling.builtin import BuiltinSampler
 from tests.support.runs import write_config
 
 
@@ -56,7 +59,9 @@ def needs_a_column(completions, difficulty):
         ("--model.objective.alpha -1", "model.objective.alpha"),
         ("--model.policy.lora.rank 0", "model.policy.lora.rank"),
         ("--model.policy.name_or_path ./nowhere", "no folder ./nowhere"),
-        ("--model.policy.name_or_path .", "model.policy.name_or_path"),
+        ("--model.policy.name_or_path runs/old/final", "no folder runs/old/final"),
+        ("--model.policy.name_or_path .", "model.policy.name_or_path: . holds no config.json"),
+        ("--data.train.source multiples --data.train.split val", "no split 'val'. Set split to: train, test"),
         ("--model.generation.max_completion_length 2040", "context of 2048"),
         ("--model.update.updates_per_rollout 13", "model.update.updates_per_rollout"),
         ("--model.rewards.functions [math_acuracy]", "math_accuracy"),
@@ -91,6 +96,16 @@ def test_a_bad_flag(config, no_weights, capsys, flags, named):
         ("model:\n\tobjective: {}\n", "line 2"),
         ("- just\n- a list\n", "more.yaml"),
         ("model:\n  objective: {beta: 0.1}\nmodel:\n  objective: {alpha: 0.1}\n", "twice"),
+        ("trainer.max_steps: 1\ntrainer: {max_steps: 2}\n", "line 2: 'trainer.max_steps' is set twice"),
+        (r'data: {prompt: {prefill: "\boxed{"}}', "Use single quotes"),
+        ("data:\n  prompt:\n    system_prompt: End with #### and the number\n", "is cut off by a #"),
+        ("data:\n  train:\n    question_template: {{ question }}\n", "needs quotes"),
+        ("data: {train: {prompt_column: 2024}}", "data.train.prompt_column: expected text (put it in quotes)"),
+        ("data: {train: my.csv}", "data.train is a group of settings (source, "),
+        ("model:\n  optimizer:\n    learning_rate: 0,001\n", "learning_rate: expected a number, but read 0,001"),
+        ("model:\n  objective:\n    scale_rewards:\n", "model.objective.scale_rewards has no value"),
+        ("model:\n  objective:\n  # beta: 0.1\n", "model.objective has no value"),
+        ("seed_everything: 010\n", "without leading zeros"),
     ],
 )
 def test_a_bad_config_file(config, no_weights, tmp_path, capsys, text, named):
@@ -113,16 +128,62 @@ def test_a_reward_that_raises_is_named_with_its_line(config, tmp_path, capsys):
     assert all(part in message for part in ("broken", "ZeroDivisionError", "my_failing_rewards.py"))
 
 
-class Glutton(Callback):
-    def on_train_start(self, *_):
-        torch.empty(2**55)
+class KnowsNoModel(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
 
 
-def test_running_out_of_memory_names_the_settings(config, capsys):
-    flags = ["--model.rewards.functions", "[tests.support.runs.constant_reward]"]
-    assert "micro_batch_tokens" in failure(
-        ["fit", "--config", config, *flags, f"--trainer.callbacks+={__name__}.Glutton"], capsys
-    )
+def test_a_model_that_the_hub_does_not_know(config, capsys, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), KnowsNoModel) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        message = failure(["fit", "--config", config, "--model.policy.name_or_path", "owner/modle"], capsys)
+        hub.shutdown()
+    assert "'owner/modle'. It is neither a folder nor a model on the Hub" in message
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--model.policy.name_or_path", "HF_HUB_OFFLINE"), ("--data.train.source", "cannot be reached")]
+)
+def test_no_network(config, capsys, monkeypatch, flag, cause):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    message = failure(["fit", "--config", config, flag, "owner/name"], capsys)
+    assert "owner/name" in message and cause in message
+
+
+def exhaust_the_host(*_, **__):
+    torch.empty(2**55)
+
+
+def exhaust_a_gpu(*_, **__):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+@pytest.mark.parametrize("exhaust", [exhaust_the_host, exhaust_a_gpu])
+@pytest.mark.parametrize(
+    ("allocation", "named", "useless"),
+    [
+        ((AutoModelForCausalLM, "from_pretrained"), "model.policy.lora", "micro_batch_tokens"),
+        ((BuiltinSampler, "sample"), "sampler.memory_gb", "micro_batch_tokens"),
+        ((torch.autograd, "backward"), "model.update.micro_batch_tokens", "sampler.memory_gb"),
+    ],
+    ids=["loading", "sampling", "updating"],
+)
+def test_running_out_of_memory_names_the_settings(config, capsys, monkeypatch, exhaust, allocation, named, useless):
+    monkeypatch.setattr(*allocation, exhaust)
+    message = failure(["fit", "--config", config], capsys)
+    assert message.startswith("Out of memory") and named in message and useless not in message
 
 
 def test_top_level_help_and_version_import_nothing_heavy():

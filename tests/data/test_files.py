@@ -2,6 +2,7 @@
 
 import csv
 import json
+from decimal import Decimal
 
 import pyarrow
 import pyarrow.parquet
@@ -64,6 +65,16 @@ def test_parquet(load, tmp_path):
     assert pairs(load(tmp_path / "a.parquet")) == WANTED
 
 
+@pytest.mark.parametrize(
+    ("kind", "answer"),
+    [("string", "007"), ("float32", 0.1), ("int64", 2**63 - 1), (pyarrow.decimal128(25), Decimal("1" * 25))],
+)
+def test_answers_in_parquet_stay_as_written(load, tmp_path, kind, answer):
+    table = pyarrow.table({" Question ": ["q"], "ANSWER": pyarrow.array([answer], kind)})
+    pyarrow.parquet.write_table(table, tmp_path / "my data.parquet")
+    assert pairs(load(tmp_path / "my data.parquet")) == [("q", answer)]
+
+
 def test_a_header_is_found_by_the_names_that_the_user_gives(load, saved):
     path = saved("a.csv", "Blatt 1, Entwurf\nFrage;Lösung\nEins, zwei?;3\n")
     assert pairs(load(path, prompt_column="frage", answer_column="Lösung")) == [("Eins, zwei?", "3")]
@@ -75,6 +86,22 @@ def test_what_may_be_a_misreading_is_reported(load, saved, caplog):
         "row 2 is taken as the header, and the rows above it are left out.",
         "row 4 has 0,5, which stays as written. Graders expect a decimal point.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "answer", "warning"),
+    [
+        ("a.tsv", "problem\tanswer\nq\t0,5\n", "0,5", "row 2 has 0,5"),
+        ("a.csv", 'problem,answer\nq,"1,234"\n', "1,234", None),
+        ("a.csv", "problem,answer\nq,#NAME?\n", "#NAME?", "check row 2, because the answer is a spreadsheet's error"),
+        ("a.jsonl", r'{"problem": "q", "answer": "\frac12"}', "\frac12", "check row 1, because a command"),
+        ("a.jsonl", r'{"problem": "2 \times 3", "answer": "6"}', "6", "check row 1, because a command"),
+        ("a.jsonl", r'{"problem": "a\n\textra", "answer": "\\frac12"}', r"\frac12", None),
+    ],
+)
+def test_a_row_that_looks_spoilt_is_kept_and_reported(load, saved, caplog, name, text, answer, warning):
+    assert pairs(load(saved(name, text)))[0][1] == answer
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
 
 
 def test_answers_in_a_table_stay_as_written(load, saved):
@@ -141,3 +168,8 @@ def test_an_endless_line_is_refused_before_it_is_read(load, saved, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE", 100)
     with pytest.raises(UsageError, match="row 2 is longer than 100"):
         load(saved("a.jsonl", '{"problem": "q"}\n' + "x" * 1000))
+
+
+def test_a_list_on_one_line_is_not_held_to_the_limit_of_a_row(load, saved, monkeypatch):
+    monkeypatch.setattr(files, "MAX_LINE", 100)
+    assert pairs(load(saved("a.json", json.dumps(OBJECTS * 9)))) == WANTED * 9

@@ -53,6 +53,15 @@ def test_a_path_is_enough(loaded, rows, tmp_path):
     assert (training(data), validation(data)) == (["q0", "q1"], {})
 
 
+@pytest.mark.parametrize("names", [["Train.csv"], ["mine.csv"], ["data/train-00000.csv", "data/train-00001.csv"]])
+def test_answers_stay_as_written_in_any_layout_of_a_directory(loaded, tmp_path, names):
+    (tmp_path / "my sums" / "data").mkdir(parents=True)
+    for name in names:
+        (tmp_path / "my sums" / name).write_text("problem,answer\nq,007\nr,1e5\ns,NA\n")
+    answers = [prompt.columns["answer"] for prompt in loaded(tmp_path / "my sums").stream.take(9)]
+    assert sorted(answers) == sorted(["007", "1e5", "NA"] * len(names))
+
+
 def test_the_test_split_validates_unless_told_otherwise(loaded, splits, rows, tmp_path):
     splits.save_to_disk(tmp_path / "saved")
     data = loaded(SourceConfig(tmp_path / "saved", limit=1))

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from maxent_lightning.cli import main
-from maxent_lightning.recipes.reading import MAX_BYTES
+from maxent_lightning.config.yaml_files import MAX_BYTES
 from tests.recipes.support import at
 
 RECIPE = """\
@@ -118,7 +118,7 @@ LAUNCHER = "distributed_type: DEEPSPEED\nnum_processes: 16\nnum_machines: 2\nmix
         ("system_prompt: é".encode("cp1252"), "not valid YAML"),
         ("#" * (MAX_BYTES + 1), "more than 200,000 bytes"),
         ("seed: " + "[" * 1000, "nested too deeply"),
-        (ALIAS_BOMB, "seed must be"),
+        (ALIAS_BOMB, "more than 20,000 values"),
         ("trainer: {}\n", "config already"),
         ("command: train\n", "command must be"),
         ("maxent: {recipe: x.yaml}\n", "no `baseline` block"),

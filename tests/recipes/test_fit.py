@@ -10,14 +10,12 @@ import pytest
 
 from maxent_lightning.cli import main
 from maxent_lightning.cli.run import RunCLI
-from maxent_lightning.data.files import SUFFIXES
-from maxent_lightning.data.sources import _PRESET_SPELLINGS
+from maxent_lightning.config.yaml_files import yaml_text
 from maxent_lightning.data.templates import PromptFormat
 from maxent_lightning.errors import UsageError
 from maxent_lightning.recipes.conversion import convert_recipe
 from maxent_lightning.recipes.reading import read_recipe
-from maxent_lightning.recipes.sections import OPTIONS, data, evaluation
-from maxent_lightning.recipes.writing import config_text
+from maxent_lightning.recipes.sections import OPTIONS
 from tests.recipes.support import CHANGED, MINIMAL, RECIPES, at, convert, try_to_convert
 from tests.support.runs import ROWS, merged
 
@@ -33,14 +31,10 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture
 def arguments(tmp_path):
     def arguments(config):
-        (path := tmp_path / "converted.yaml").write_text(config_text(config), encoding="utf-8")
+        (path := tmp_path / "converted.yaml").write_text(yaml_text(config), encoding="utf-8")
         return ["--config", str(path), *ON_THIS_CPU]
 
     return arguments
-
-
-def test_the_importer_knows_the_same_presets_and_files_as_the_data_module():
-    assert (set(_PRESET_SPELLINGS), SUFFIXES) == (evaluation.PRESET_SPELLINGS, data.FILE_SUFFIXES)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from maxent_lightning.config.yaml_files import yaml_text
 from maxent_lightning.errors import UsageError
 from maxent_lightning.recipes.conversion import convert_recipe
+from maxent_lightning.recipes.notes import notes_text
 from maxent_lightning.recipes.reading import read_recipe
 from maxent_lightning.recipes.sections import OPTIONS
-from maxent_lightning.recipes.writing import config_text, notes_text
 from tests.recipes.support import CHANGED, MINIMAL, RECIPES, at, convert, try_to_convert
 
 KEYS = [spelling for option in OPTIONS for spelling in option.spellings]
@@ -35,7 +36,7 @@ def converts_or_blames_a_key(keys):
         assert set(re.findall(r"\w+", str(error))) & set(KEYS), error
         assert "has no effect" not in str(error), "what has no effect is to be left out"
     else:
-        assert yaml.safe_load(config_text(conversion.config)) == conversion.config
+        assert yaml.safe_load(yaml_text(conversion.config)) == conversion.config
         assert notes_text(conversion.notes).replace("\n", "").isprintable()
 
 
@@ -70,7 +71,7 @@ def test_the_order_of_keys_and_the_way_of_saving_change_nothing(path, keys, rand
 
 @given(st.text(min_size=1) | st.text(" \n\x85\u2028#:'\"-1e.", min_size=1))
 def test_a_system_prompt_arrives_as_written(text):
-    config = yaml.safe_load(config_text(convert(prompt_template=None, system_prompt=text).config))
+    config = yaml.safe_load(yaml_text(convert(prompt_template=None, system_prompt=text).config))
     assert at(config, "data.prompt.system_prompt") == text
 
 

@@ -10,6 +10,7 @@ from maxent_lightning.errors import UsageError
 from maxent_lightning.tasks import TASKS, Verdict, is_task_record, judge, make_task
 from maxent_lightning.tasks.countdown import CountdownProblem
 from maxent_lightning.tasks.graph_coloring import GraphColoringProblem
+from maxent_lightning.tasks.multiples import MultiplesProblem
 from tests.support.golden import assert_matches, cases
 
 MULTIPLES = {"verifier": "multiples", "divisor": 5, "low": 10, "high": 20}
@@ -182,6 +183,15 @@ def test_colourings_are_right_exactly_when_they_are_modes(seed, separator):
         assert verdict.correct == all(full[a - 1] != full[b - 1] for a, b in record["edges"])
         right += verdict.correct
     assert right == row["answer_mode_count"]
+
+
+@given(st.integers(1, 9), st.integers(-20, 20), st.integers(0, 20))
+def test_multiples_are_right_exactly_when_they_are_modes(divisor, low, width):
+    record = {"verifier": "multiples", "divisor": divisor, "low": low, "high": low + width}
+    verdicts = {number: judge(record, rf"\boxed{{{number}}}") for number in range(-50, 50)}
+    right = [number for number, verdict in verdicts.items() if verdict.correct]
+    assert right == [divisor * factor for factor in range(-50, 50) if low <= divisor * factor <= low + width]
+    assert {verdicts[number].key for number in right} == MultiplesProblem(divisor, low, low + width).modes()
 
 
 @given(st.sampled_from([MULTIPLES, COUNTDOWN, COLORING]), st.text() | st.text("0123456789+-*/()= {}\\,\n\x1c²٣"))

@@ -11,8 +11,8 @@ from typing import Any
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
 from maxent_lightning.callbacks.evaluating.sets import Sets
 from maxent_lightning.config.data import SourceConfig
-from maxent_lightning.data.files import SUFFIXES
-from maxent_lightning.data.sources import PRESETS, as_source_config
+from maxent_lightning.config.source_names import PRESETS, SUFFIXES
+from maxent_lightning.data.sources import as_source_config
 from maxent_lightning.errors import RunError, require
 from maxent_lightning.evaluation.drawing import Drawing
 from maxent_lightning.evaluation.results import StepResults, prompt_record

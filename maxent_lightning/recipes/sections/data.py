@@ -1,11 +1,11 @@
 """The training prompts."""
 
 import os
-import re
 import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from maxent_lightning.config.source_names import is_file_name, is_hub_id
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.recipes.kinds import (
     COUNT,
@@ -22,16 +22,10 @@ from maxent_lightning.recipes.kinds import (
 )
 from maxent_lightning.recipes.table import Need, Note, Recipe, Section, Topic, always, ignored, only, option, to
 
-FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-
-
-def is_file(name: str) -> bool:
-    return name.lower().endswith(FILE_SUFFIXES)
-
 
 def source(name: str, *, config: str | None, split: str | None, **settings: Any) -> dict[str, Any]:
     """One of our sources. A single file has neither configurations nor splits."""
-    settings = {"source": name} | ({} if is_file(name) else {"config": config, "split": split}) | settings
+    settings = {"source": name} | ({} if is_file_name(name) else {"config": config, "split": split}) | settings
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -85,7 +79,7 @@ def _mixture(r: Recipe) -> list[dict[str, Any]]:
 
 
 ONE_SOURCE = Need(lambda r: not r.dataset_mixture, "dataset_mixture is set")
-HAS_SPLITS = Need(lambda r: not is_file(r.dataset_name), "dataset_name is a single file")
+HAS_SPLITS = Need(lambda r: not is_file_name(r.dataset_name), "dataset_name is a single file")
 _MIXED = Need(lambda r: r.dataset_mixture, "there is no dataset_mixture")
 _CHAT = Need(lambda r: r.prompt_template == "chat", "prompt_template is not null, so there is no chat")
 _WORKERS = Need(lambda r: r.dataloader_num_workers, "dataloader_num_workers is 0")
@@ -161,7 +155,7 @@ def _prepare(r: Recipe) -> None:
 
 def _notes(r: Recipe) -> Iterator[Note]:
     name = r.dataset_name
-    if ONE_SOURCE(r) and (is_file(name) or not re.fullmatch(r"[\w.-]+/[\w.-]+", name)) and not os.path.lexists(name):
+    if ONE_SOURCE(r) and not is_hub_id(name) and not os.path.lexists(name):
         yield (
             Topic.TO_DO,
             f"dataset_name {name!r} is not a Hub id (owner/name), and this directory has no such path. Put the data "

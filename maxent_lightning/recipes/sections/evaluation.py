@@ -1,12 +1,12 @@
 """Validation and the benchmark suite, which share the Trainer's validation schedule."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from maxent_lightning.config.source_names import is_file_name, preset_called
 from maxent_lightning.recipes.kinds import COUNT, FLAG, NAME, POSITIVE, SOME_SHARE, STRATEGY, TEMPLATE, choice, several
-from maxent_lightning.recipes.sections.data import HAS_SPLITS, ONE_SOURCE, is_file, source
+from maxent_lightning.recipes.sections.data import HAS_SPLITS, ONE_SOURCE, source
 from maxent_lightning.recipes.table import (
     NULL,
     Need,
@@ -22,26 +22,6 @@ from maxent_lightning.recipes.table import (
     to,
 )
 
-PRESET_SPELLINGS = frozenset(
-    {
-        "aime24",
-        "aime2024",
-        "aime25",
-        "aime2025",
-        "amc",
-        "math",
-        "math500",
-        "minerva",
-        "olympiadbench",
-        "olympiad",
-        "oly",
-    }
-)
-
-
-def _is_preset(name: str) -> bool:
-    return re.sub("[-_]", "", name.lower()) in PRESET_SPELLINGS
-
 
 def _validation_set(r: Recipe, name: str, config: str | None, split: str) -> dict[str, Any]:
     prompt_column = r.eval_dataset_prompt_column or r.dataset_prompt_column
@@ -51,7 +31,7 @@ def _validation_set(r: Recipe, name: str, config: str | None, split: str) -> dic
 
 def _named_sets(r: Recipe) -> list[Any] | None:
     return [
-        name if _is_preset(name) else _validation_set(r, name, r.eval_dataset_config, r.eval_dataset_split)
+        name if preset_called(name) else _validation_set(r, name, r.eval_dataset_config, r.eval_dataset_split)
         for name in r.eval_dataset_name
     ] or None
 
@@ -61,7 +41,7 @@ def _test_split(r: Recipe) -> list[Any]:
 
 
 def _other_sets(r: Recipe) -> list[str]:
-    return [name for name in r.eval_dataset_name if not _is_preset(name)]
+    return [name for name in r.eval_dataset_name if not preset_called(name)]
 
 
 def _evaluates_at_start(r: Recipe) -> bool:
@@ -84,7 +64,7 @@ def _decoding(r: Recipe) -> str:
 
 
 def _known_benchmarks(r: Recipe) -> list[str]:
-    return [name for name in r.benchmarks if name == "all" or _is_preset(name)]
+    return [name for name in r.benchmarks if name == "all" or preset_called(name)]
 
 
 VALIDATES = Need(lambda r: r.do_eval and (r.eval_strategy != "no" or _evaluates_at_start(r)), "validation is off")
@@ -93,7 +73,9 @@ BENCHMARKS = Need(lambda r: _SUITE(r) or _known_benchmarks(r), "the benchmark su
 _EVALUATES = Need(lambda r: VALIDATES(r) or _SUITE(r), "validation and the benchmark suite are off")
 _BY_STEPS = Need(lambda r: r.eval_steps and r.eval_strategy != "epoch", "eval_strategy is epoch")
 _OWN_COLUMNS = Need(_other_sets, "eval_dataset_name holds only presets")
-_OWN_SPLITS = Need(lambda r: not all(map(is_file, _other_sets(r))), "eval_dataset_name holds only presets or files")
+_OWN_SPLITS = Need(
+    lambda r: not all(map(is_file_name, _other_sets(r))), "eval_dataset_name holds only presets or files"
+)
 _UNNAMED = Need(lambda r: not r.eval_dataset_name, "eval_dataset_name is set")
 _ALSO_SAMPLED = Need(lambda r: not r.eval_greedy_only_enabled, "eval_greedy_only_enabled implies it")
 _PASS_AT_K = Need(lambda r: r.seed_paper_eval_pass_at_8_enabled, "seed_paper_eval_pass_at_8_enabled is false")

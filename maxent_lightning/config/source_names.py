@@ -1,0 +1,35 @@
+"""What the name of a data source can mean, short of reading it."""
+
+import re
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+# Hub id, split and prompt column. The gold is in `answer`.
+PRESETS = {
+    "aime24": ("HuggingFaceH4/aime_2024", "train", "problem"),
+    "aime25": ("yentinglin/aime_2025", "train", "problem"),
+    "amc": ("AI-MO/aimo-validation-amc", "train", "problem"),
+    "math_500": ("HuggingFaceH4/MATH-500", "test", "problem"),
+    "minerva": ("math-ai/minervamath", "test", "question"),
+    "olympiad_bench": ("knoveleng/OlympiadBench", "train", "question"),
+}
+_SPELLINGS = {name.replace("_", ""): name for name in PRESETS} | {
+    "aime2024": "aime24",
+    "aime2025": "aime25",
+    "math": "math_500",
+    "olympiad": "olympiad_bench",
+    "oly": "olympiad_bench",
+}
+
+
+def preset_called(name: str) -> str | None:
+    return _SPELLINGS.get(re.sub("[-_]", "", name.lower()))
+
+
+def is_file_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether it has the form owner/name, as a relative folder may have too."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)) and not is_file_name(name)
