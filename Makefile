@@ -3,14 +3,19 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The tests' models are tiny, so a process for each core beats threads.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --ignore tests/vllm
+PROCESSES ?= auto
+QUICK := --numprocesses $(PROCESSES) --maxprocesses 8
 
-.PHONY: quickstart test test-slow test-ranks test-gpu test-vllm lint bench
+.PHONY: quickstart test test-oldest test-slow test-ranks test-gpu test-vllm lint bench study
 
 quickstart: .venv/installed
 	$(BIN)/maxent-lightning fit --config configs/quickstart.yaml --checkpoint.overwrite true
 
 test: .venv/installed-dev
-	$(PYTEST) --numprocesses auto --maxprocesses 8
+	$(PYTEST) $(QUICK)
+
+test-oldest: .venv-oldest/installed
+	$(subst $(BIN),.venv-oldest/bin,$(PYTEST)) $(QUICK)
 
 test-slow: .venv/installed-dev
 	$(PYTEST) -m "slow and not (ranks or gpu)"
@@ -33,6 +38,9 @@ GSM8K ?= $(MAXENT_DATA_DIR)/gsm8k_test.jsonl
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.against_trl "$(GSM8K)" $(ARGS)
 
+study: .venv/installed-dev
+	$(BIN)/python -m benchmarks.study $(ARGS)
+
 # torch goes in first and alone, so that no other package chooses a build for it.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -42,4 +50,8 @@ bench: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv-oldest/installed: .venv/installed-dev .ci/oldest.py
+	$(BIN)/python .ci/oldest.py $(@D)
 	touch $@

@@ -13,6 +13,8 @@ _COMMANDS = {
     "fit": ("run", "train a model"),
     "validate": ("run", "evaluate a model or a checkpoint"),
     "export": ("export", "write a Hugging Face folder from a checkpoint"),
+    "report": ("report", "write one HTML page for a run, or a comparison of several"),
+    "configs": ("configs", "copy the shipped configs into a folder"),
     "convert": ("convert", "turn a recipe of the original MaxEnt-GRPO into a config"),
 }
 """For each command, the module of this package that has a function of its name, and what it does."""
