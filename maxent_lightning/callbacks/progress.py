@@ -1,9 +1,11 @@
 """A progress bar for slow steps, which leads with the numbers that show whether a run is learning."""
 
 import builtins
+import logging
 import math
+import sys
 from time import monotonic
-from typing import Any
+from typing import Any, TextIO
 
 import rich
 from lightning.pytorch import LightningModule, Trainer, callbacks
@@ -109,13 +111,16 @@ class ProgressBar(callbacks.ProgressBar):
         console = rich.get_console()
         if self._live is None and console.is_terminal and not console.is_dumb_terminal:
             self._live = Live(console=console, get_renderable=self._render, refresh_per_second=4)
+            self._stderr = sys.stderr
             self._live.start()
+            _redirect_logging(self._stderr, sys.stderr)
 
     def _stop(self, module: LightningModule) -> None:
         if isinstance(module, Acting) and self._watch in module.actor.watchers:
             module.actor.watchers.remove(self._watch)
         self._share = 0.0
         if self._live:
+            _redirect_logging(sys.stderr, self._stderr)
             self._live.stop()
             self._live = None
 
@@ -166,6 +171,13 @@ class ProgressBar(callbacks.ProgressBar):
         if 0 < self._share < 1:
             rows.append(_row(Bar(1, self._share, _BAR_WIDTH), f"{self._activity} {self._share:.0%}"))
         return Group(*rows) if rows else Group(Text())
+
+
+def _redirect_logging(old: TextIO, new: TextIO) -> None:
+    """rich replaces `sys.stderr` to print above the bar. A handler that kept the old one would write into the bar."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is old:
+            handler.setStream(new)
 
 
 def _row(bar: Bar, text: str) -> Table:

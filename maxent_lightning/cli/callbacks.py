@@ -11,19 +11,23 @@ from maxent_lightning.callbacks.completions import CompletionLog
 from maxent_lightning.callbacks.directory import RunWriter
 from maxent_lightning.callbacks.evaluation import Evaluation
 from maxent_lightning.callbacks.export import Export
+from maxent_lightning.callbacks.health import HealthCheck
 from maxent_lightning.callbacks.hub import HubUpload
 from maxent_lightning.callbacks.metrics_file import MetricsFile
 from maxent_lightning.callbacks.progress import ProgressBar
+from maxent_lightning.callbacks.report import Report
 from maxent_lightning.callbacks.wandb_id import KeepWandbId
 from maxent_lightning.cli.config_file import ConfigFile
 from maxent_lightning.errors import require
 
 _SECTIONS: dict[str, type[Callback]] = {
+    "health": HealthCheck,  # first, so that the others know of a stop
     "evaluation": Evaluation,
     "benchmark_suite": BenchmarkSuite,
     "completions": CompletionLog,
     "checkpoint": Checkpoint,
     "hub": HubUpload,
+    "report": Report,
     "export": Export,  # last, as it prints the run's last line
 }
 _NO_SAVING = {"every_n_steps": None, "at_end": False, "on_interrupt": False, "on_error": False}

@@ -72,7 +72,7 @@ def no_loading(monkeypatch):
 
 def test_the_directory(run):
     names = {path.name for path in run.iterdir()}
-    assert {"config.yaml", "metrics.csv", "checkpoint-2", "checkpoint-3", "final"} <= names
+    assert {"config.yaml", "metrics.csv", "checkpoint-2", "checkpoint-3", "final", "report.html"} <= names
     assert not names & {"lightning_logs", "checkpoints"}
     assert [(row["step"], bool(row["eval/mean_at_4"]), bool(row["train/reward"])) for row in metric_rows(run)] == [
         ("0", True, False),

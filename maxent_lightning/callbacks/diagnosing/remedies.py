@@ -1,0 +1,135 @@
+"""What to try against each trouble, given the settings that a run already has."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.config.policy import PolicyConfig
+from maxent_lightning.config.rewards import builtin_name
+from maxent_lightning.sampling.sampler import Sampler
+from maxent_lightning.sampling.vllm import VllmColocatedSampler, VllmServerSampler
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known of a run besides its metrics. Of someone else's module, nothing is."""
+
+    is_ours: bool = False
+    """Whether the config is the run's own, so that its keys mean something to the user."""
+    config: MethodConfig = field(default_factory=lambda: MethodConfig(PolicyConfig("unknown")))
+    sampler: Sampler | None = None
+    completions: int | None = None
+    """In one rollout."""
+
+
+class Remedy(NamedTuple):
+    words: str
+    settings: dict[str, float | str]
+    """By full config key. Laid over the run's config, they give a valid one."""
+
+
+def more_entropy(setup: Setup) -> Iterator[Remedy]:
+    objective, control = setup.config.objective, setup.config.control
+    yield _lower_learning_rate(setup)
+    if target := control.target_entropy:
+        bounds = {"max": 2 * target.max, "learning_rate": 2 * target.learning_rate or 0.5}
+        yield Remedy("a freer controller", {f"model.control.target_entropy.{k}": v for k, v in bounds.items()})
+    elif objective.is_listwise and control.tau:
+        yield Remedy("flatter target weights", {"model.control.tau.target": 1.5 * control.tau.target or 1.0})
+    elif objective.is_listwise:
+        yield Remedy("flatter target weights", {"model.objective.listwise.tau": 2 * objective.listwise.tau})
+    elif objective.entropy_bonus:
+        yield Remedy("a larger entropy bonus", {"model.objective.entropy_bonus": 2 * objective.entropy_bonus})
+    elif control.adaptive_alpha:
+        yield Remedy("a stronger entropy term", {"model.objective.alpha": 2 * objective.alpha})
+    elif not (objective.xdr or objective.seed_grpo or objective.entropy_estimator == "sample"):
+        yield _steered_entropy(setup)
+    yield from _variety(setup)
+
+
+def less_entropy(setup: Setup) -> Iterator[Remedy]:
+    objective, control = setup.config.objective, setup.config.control
+    if objective.alpha:
+        least = control.target_entropy.min if control.target_entropy else 0
+        yield Remedy("a weaker entropy term", {"model.objective.alpha": max(objective.alpha / 4, least)})
+        if not (control.target_entropy or control.adaptive_alpha):
+            yield _steered_entropy(setup)
+    elif objective.entropy_bonus:
+        yield Remedy("a smaller entropy bonus", {"model.objective.entropy_bonus": objective.entropy_bonus / 4})
+    elif objective.is_listwise and control.tau:
+        yield Remedy("sharper target weights", {"model.control.tau.target": control.tau.target / 2})
+    elif objective.is_listwise:
+        yield Remedy("sharper target weights", {"model.objective.listwise.tau": objective.listwise.tau / 2})
+    yield _lower_learning_rate(setup)
+    if not (objective.alpha or objective.is_listwise):
+        yield Remedy("a stronger pull towards the reference", {"model.objective.beta": 2 * objective.beta or 0.04})
+
+
+def more_right_answers(setup: Setup) -> Iterator[Remedy]:
+    yield Remedy("easier prompts", {})
+    yield Remedy("larger groups", {"model.generation.num_generations": 2 * setup.config.generation.num_generations})
+
+
+def harder_prompts(setup: Setup) -> Iterator[Remedy]:
+    yield Remedy("harder prompts", {})
+    yield from _variety(setup)
+    yield from _other_prompts(setup)
+
+
+def more_varied_groups(setup: Setup) -> Iterator[Remedy]:
+    yield from _other_prompts(setup)
+    yield Remedy("hotter sampling", {"model.generation.temperature": 1.25 * setup.config.generation.temperature})
+
+
+def fewer_truncations(setup: Setup) -> Iterator[Remedy]:
+    generation = setup.config.generation
+    yield Remedy("a higher limit", {"model.generation.max_completion_length": 2 * generation.max_completion_length})
+    if not (generation.stop_at_first_box or setup.config.rewards.code.allow_execution):
+        yield Remedy("stopping after a boxed answer", {"model.generation.stop_at_first_box": "true"})
+
+
+def fewer_timeouts(setup: Setup) -> Iterator[Remedy]:
+    rewards = setup.config.rewards
+    runs_code = rewards.code.allow_execution
+    if runs_code:
+        yield Remedy("more time for the tests", {"model.rewards.code.timeout": min(3 * rewards.code.timeout, 3600)})
+    if not runs_code or "math_accuracy" in map(builtin_name, rewards.functions):
+        yield Remedy("more time to grade", {"model.rewards.grader.timeout": min(3 * rewards.grader.timeout, 3600)})
+        yield Remedy("grading without symbolic maths", {"model.rewards.grader.fast": "true"})
+
+
+def closer_sampler(setup: Setup) -> Iterator[Remedy]:
+    sampler = setup.sampler
+    if not isinstance(sampler, VllmServerSampler | VllmColocatedSampler):
+        yield Remedy("sampling with the trainer's current weights", {})
+    elif isinstance(sampler, VllmServerSampler) and sampler.sample_ahead:
+        yield Remedy("sampling with the current weights", {"sampler.sample_ahead": "false"})
+    elif sampler.sync_interval > 1:
+        yield Remedy("a sync after every step", {"sampler.sync_interval": 1})
+    else:
+        yield Remedy("a stricter check of each sync", {"sampler.sync_tolerance": 0.1})
+    is_colocated = isinstance(sampler, VllmColocatedSampler)
+    yield Remedy("sampling in float32", {"sampler.engine_options.dtype": "float32"} if is_colocated else {})
+
+
+def _lower_learning_rate(setup: Setup) -> Remedy:
+    return Remedy("a lower learning rate", {"model.optimizer.learning_rate": setup.config.optimizer.learning_rate / 3})
+
+
+def _steered_entropy(setup: Setup) -> Remedy:
+    start: dict[str, float | str] = {"model.objective.name": "maxent_entropy", "model.objective.alpha": 0.05}
+    settings = {} if 0 < setup.config.objective.alpha <= 1 else start
+    return Remedy("an entropy term that holds a target", settings | {"model.control.target_entropy.fraction": 0.5})
+
+
+def _variety(setup: Setup) -> Iterator[Remedy]:
+    objective = setup.config.objective
+    if not (objective.answer_entropy or objective.pass_at_k):
+        words = "a reward for variety, if prompts have several right answers"
+        yield Remedy(words, {"model.objective.answer_entropy": 0.8})
+
+
+def _other_prompts(setup: Setup) -> Iterator[Remedy]:
+    rounds = 2 * setup.config.update.dynamic_sampling_rounds or 3
+    yield Remedy("drawing other prompts in place of such groups", {"model.update.dynamic_sampling_rounds": rounds})
