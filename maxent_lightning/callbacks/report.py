@@ -52,4 +52,4 @@ class Report(RunWriter):
 
             print(f"The report is in {write_report(directory)}")
         except Exception as error:  # noqa: BLE001  (no fault in a page may fail a run, or hide the error that ended it)
-            log.warning("The report was not written: %s Try `maxent-lightning report %s`.", error, directory)
+            log.warning("The report of %s was not written: %s", directory, error)

@@ -64,6 +64,7 @@ class Chart:
     title: str
     note: str
     lines: Sequence[Line]
+    is_share: bool
     over_k: bool = False
     """Whether x is the k of pass@k, and not the step."""
     marked_steps: Sequence[int] = ()
@@ -112,7 +113,9 @@ def _set_scales(axes: Axes, chart: Chart) -> None:
     axes.set_xlabel("k" if chart.over_k else "step", labelpad=1)
     axes.xaxis.set_label_coords(0.5, -0.155)  # placing it by measuring the ticks is slow
     axes.yaxis.set_label_coords(0, 0)
-    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    if chart.is_share:
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     if axes.dataLim.y0 >= 0:  # from zero, so that a small change looks small
         top = axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1.0
         axes.set_ylim(-0.03 * top, 1.06 * top)

@@ -25,9 +25,11 @@ class Estimate:
 
 def comparison_page(runs: Sequence[Run]) -> dict[str, Any]:
     arms = arms_of(runs)
+    configured = [arm for arm in arms if arm.settings]
     metrics = list(dict.fromkeys(metric for arm in arms for scores in arm.scores for metric in scores))
     charts = {
-        section: [arms_chart(arms, each) for each in panels] for section, panels in panels_by_section(runs).items()
+        section: [arms_chart(arms, each) for each in panels if each.is_curve(runs)]
+        for section, panels in panels_by_section(runs).items()
     }
     if pass_chart := arms_pass_chart(arms):
         charts["held_out"].insert(0, pass_chart)
@@ -40,7 +42,8 @@ def comparison_page(runs: Sequence[Run]) -> dict[str, Any]:
         "differences": differences,
         "reach": {metric: _reach([row[metric] for row in differences.values()]) for metric in metrics},
         "cautions": list(_cautions(arms)) if metrics else [],
-        "differing": differing([arm.settings for arm in arms if arm.settings]),
+        "baseline": configured[0] if configured else None,
+        "changes": {arm: differing([configured[0].settings, arm.settings]) for arm in configured[1:]},
         "charts": charts,
         "timings": {arm: timing for arm in arms if (timing := timing_of(arm.runs))},
     }

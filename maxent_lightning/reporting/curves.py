@@ -12,8 +12,7 @@ from maxent_lightning.reporting.runs import Run
 
 _MOST_POINTS = 300
 _FEWEST_TO_SMOOTH = 30
-_PASS_NOTE = "Chance that one of k samples is correct. A flat line means that more tries find nothing new"
-GREY = 8
+_GREY = 8
 
 
 def run_chart(run: Run, panel: Panel) -> Chart:
@@ -22,13 +21,13 @@ def run_chart(run: Run, panel: Panel) -> Chart:
     ends = [run.series(f"{panel.metric}_{end}") for end in ("low", "high")]
     if all(np.array_equal(each[0], steps) for each in ends):
         line = replace(line, band=(ends[0][1], ends[1][1]))
-    elif len(steps) > _MOST_POINTS:
-        line = replace(line, band=(values, values))  # thinning widens it to each stretch's range, so that spikes show
-    elif _is_noisy(panel):
-        line = replace(line, y=_smoothed(values), raw=values if len(steps) >= _FEWEST_TO_SMOOTH else None)
+    elif _is_noisy(panel) and len(steps) >= _FEWEST_TO_SMOOTH:
+        line = replace(line, y=_smoothed(values), raw=values)
     lines = [line, Line("target", 1, *run.series(panel.target))] if panel.target in run.metrics else [line]
     marks = [each.step for each in run.warnings] if panel.metric.startswith("train/") else []
-    return Chart(panel.title, _note(panel, [run]), [_thinned(each) for each in lines], marked_steps=marks)
+    return Chart(
+        panel.title, _note(panel, [run]), [_thinned(each) for each in lines], panel.is_share, marked_steps=marks
+    )
 
 
 def arms_chart(arms: Sequence[Arm], panel: Panel) -> Chart:
@@ -39,7 +38,7 @@ def arms_chart(arms: Sequence[Arm], panel: Panel) -> Chart:
             series = [(steps, _smoothed(values)) for steps, values in series]
         if series:
             lines.append(_thinned(_over_seeds(arm, series)))
-    return Chart(panel.title, _note(panel, [run for arm in arms for run in arm.runs]), lines)
+    return Chart(panel.title, _note(panel, [run for arm in arms for run in arm.runs]), lines, panel.is_share)
 
 
 def run_pass_chart(run: Run, steps: Sequence[int]) -> Chart | None:
@@ -47,7 +46,7 @@ def run_pass_chart(run: Run, steps: Sequence[int]) -> Chart | None:
     for step in steps:
         ks, values = _pass_rates(metrics := run.at(step))
         band = _pass_rates(metrics, "_low")[1], _pass_rates(metrics, "_high")[1]
-        lines.append(Line(f"step {step}", 0 if step == steps[-1] else GREY, ks, values, band))
+        lines.append(Line(f"step {step}", 0 if step == steps[-1] else _GREY, ks, values, band))
     return _pass_chart(lines)
 
 
@@ -57,8 +56,10 @@ def arms_pass_chart(arms: Sequence[Arm]) -> Chart | None:
 
 
 def _pass_chart(lines: Sequence[Line]) -> Chart | None:
-    is_curve = any(len(line.x) > 1 for line in lines)
-    return Chart("pass@k against k", _PASS_NOTE, [each for each in lines if len(each.x)], True) if is_curve else None
+    if not any(len(line.x) > 1 for line in lines):
+        return None
+    note = "Flat if more tries find nothing new"
+    return Chart("pass@k against k", note, [each for each in lines if len(each.x)], is_share=True, over_k=True)
 
 
 def _pass_rates(metrics: Mapping[str, float], end: str = "") -> tuple[np.ndarray, np.ndarray]:
@@ -104,7 +105,8 @@ def _thinned(line: Line) -> Line:
     def means(values: np.ndarray) -> np.ndarray:
         return _ratio(np.add.reduceat(np.nan_to_num(values), starts), np.add.reduceat(np.isfinite(values) * 1, starts))
 
-    band = line.band and (np.fmin.reduceat(line.band[0], starts), np.fmax.reduceat(line.band[1], starts))
+    ends = line.band if line.raw is None else (line.raw, line.raw)  # as a range, so that a spike still shows
+    band = ends and (np.fmin.reduceat(ends[0], starts), np.fmax.reduceat(ends[1], starts))
     return Line(line.label, line.style, means(line.x), means(line.y), band)
 
 

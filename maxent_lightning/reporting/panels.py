@@ -10,6 +10,7 @@ import numpy as np
 from maxent_lightning.reporting.runs import Run
 
 _MOST_FOREIGN_METRICS = 9
+_SHARES = re.compile(r"eval/(greedy/)?(mean|pass|coverage)_at_\d+|paper_eval/avg|train/(frac_.*|.*_frac)")
 _SCORE_NOTES = {
     "mean": "Share of held-out samples that are correct",
     "pass": "Share of held-out prompts with a correct sample",
@@ -27,6 +28,15 @@ class Panel:
     target: str = ""
     """The metric that a controller steers this one towards."""
 
+    @property
+    def is_share(self) -> bool:
+        return bool(_SHARES.fullmatch(self.metric))
+
+    def is_curve(self, runs: Sequence[Run]) -> bool:
+        """The tables say all that there is to say of a single validation."""
+        steps = {step for run in runs for step in run.metrics.get(self.metric, {})}
+        return len(steps) > 1 or not self.metric.startswith("eval/")
+
     def suits(self, runs: Sequence[Run]) -> bool:
         values = [run.series(self.metric)[1] for run in runs if self.metric in run.metrics]
         if self.shown_if == "moving":
@@ -39,10 +49,11 @@ _TRAINING = (
     Panel(
         "train/maxent/policy_entropy_mean",
         "Entropy",
-        "Nats per token. Near 0 is collapse; a steady climb is noise",
+        "Nats per token. Near 0 is collapse",
         target="train/maxent/entropy_target",
     ),
     Panel("train/kl", "KL from the reference", "Nats per token"),
+    Panel("train/completions/diversity/jaccard", "Diversity within a group", "Jaccard distance between completions"),
     Panel("train/frac_reward_zero_std", "Groups without a signal", "Share whose rewards are all equal"),
     Panel("train/completions/mean_length", "Completion length", "Tokens", "moving"),
     Panel("train/completions/clipped_frac", "Truncated completions", "Share that ran into the length limit", "nonzero"),
@@ -55,12 +66,7 @@ _CONTROLLERS = (
     Panel("train/tau", "Tau", "Temperature of the listwise weights", "moving"),
     Panel("train/weight_entropy", "Weight entropy", "Of the listwise weights", "moving", "train/weight_entropy_target"),
 )
-_DIVERSITY = (
-    Panel("eval/semantic_entropy", "Entropy over answers", "Nats, over held-out answers, right or wrong"),
-    Panel(
-        "train/completions/diversity/jaccard", "Distance within a group", "In training. 0 if all use the same tokens"
-    ),
-)
+_ANSWER_ENTROPY = Panel("eval/semantic_entropy", "Entropy over answers", "Nats, over held-out answers, right or wrong")
 _OTHER_SCORES = (
     Panel("eval/greedy/pass_at_1", "Greedy accuracy", "On the held-out prompts"),
     Panel("paper_eval/avg", "Benchmark suite", "Greedy accuracy, averaged over tasks"),
@@ -76,7 +82,7 @@ def panels_by_section(runs: Sequence[Run]) -> dict[str, list[Panel]]:
     names = list(dict.fromkeys(name for run in runs for name in run.metrics))
     sections = {
         "held_out": [*_score_panels(names, "mean"), *_score_panels(names, "pass"), *_OTHER_SCORES],
-        "diversity": [*_score_panels(names, "distinct"), *_score_panels(names, "coverage"), *_DIVERSITY],
+        "diversity": [*_score_panels(names, "distinct"), *_score_panels(names, "coverage"), _ANSWER_ENTROPY],
         "training": _TRAINING if "train/reward" in names else _foreign_panels(names),
         "controllers": _CONTROLLERS,
     }

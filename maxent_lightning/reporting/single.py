@@ -21,7 +21,7 @@ def run_page(run: Run) -> dict[str, Any]:
     evaluated = sorted({step for name in scores for step in run.metrics[name]})
     steps = sorted({*evaluated[:1], *evaluated[-1:]})
     charts = {
-        section: [run_chart(run, each) for each in members if _is_curve(run, each.metric)]
+        section: [run_chart(run, each) for each in members if each.is_curve([run])]
         for section, members in panels.items()
     }
     if pass_chart := run_pass_chart(run, steps):
@@ -38,11 +38,6 @@ def run_page(run: Run) -> dict[str, Any]:
         "timing": timing_of([run]),
         "sections": _by_section(run.settings),
     }
-
-
-def _is_curve(run: Run, metric: str) -> bool:
-    """The tiles and tables say all that there is to say of a single evaluation."""
-    return len(run.metrics[metric]) > 1 or not metric.startswith(("eval/", "paper_eval/"))
 
 
 def _by_step(run: Run, name: str, steps: list[int]) -> dict[int, Interval]:

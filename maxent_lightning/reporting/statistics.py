@@ -30,11 +30,11 @@ def mean_interval(values: ArrayLike, most: float | None = None) -> Interval:
     fails, and with one seed it is the one that the evaluation logs.
     """
     table = _as_table(values)
-    mean, by_prompt, seeds = float(table.mean()), table.mean(axis=0), _margin(table.mean(axis=1))
-    share = _prompt_share(by_prompt, _noise(table))
+    mean, by_prompt = float(table.mean()), table.mean(axis=0)
     if most is None:
-        return _around(mean, seeds, share * _prompt_margin(by_prompt))
-    below, above = (math.hypot(seeds, share * (end - mean)) for end in wilson_interval(by_prompt.tolist(), most))
+        return _around(mean, _with_seeds(_prompt_margin(by_prompt), by_prompt, table))
+    ends = wilson_interval(by_prompt.tolist(), most)
+    below, above = (_with_seeds(abs(end - mean), by_prompt, table) for end in ends)
     return Interval(mean, max(0.0, mean - below), min(float(most), mean + above))
 
 
@@ -48,8 +48,7 @@ def difference_interval(a: ArrayLike, b: ArrayLike) -> Interval:
     if len(first) == len(second):
         return mean_interval(first - second)
     by_prompt = first.mean(axis=0) - second.mean(axis=0)
-    prompts = _prompt_share(by_prompt, _noise(first) + _noise(second)) * _prompt_margin(by_prompt)
-    return _around(float(by_prompt.mean()), _margin(first.mean(axis=1)), _margin(second.mean(axis=1)), prompts)
+    return _around(float(by_prompt.mean()), _with_seeds(_prompt_margin(by_prompt), by_prompt, first, second))
 
 
 def _as_table(values: ArrayLike) -> np.ndarray:
@@ -59,8 +58,16 @@ def _as_table(values: ArrayLike) -> np.ndarray:
     return table
 
 
-def _around(mean: float, *margins: float) -> Interval:
-    return Interval(mean, mean - math.hypot(*margins), mean + math.hypot(*margins))
+def _around(mean: float, margin: float) -> Interval:
+    return Interval(mean, mean - margin, mean + margin)
+
+
+def _with_seeds(prompt_margin: float, by_prompt: np.ndarray, *tables: np.ndarray) -> float:
+    """Widen the prompts' margin by the seeds' of each table. Seeds that happen to agree never narrow it."""
+    spread = by_prompt.var(ddof=1) if len(by_prompt) > 1 else 0.0
+    share = max(0.0, 1 - sum(map(_noise, tables)) / spread) if spread else 1.0  # the seeds' margins hold the noise
+    seed_margins = (_margin(table.mean(axis=1)) for table in tables)
+    return max(prompt_margin, math.hypot(prompt_margin * math.sqrt(share), *seed_margins))
 
 
 def _margin(values: np.ndarray) -> float:
@@ -78,12 +85,6 @@ def _noise(table: np.ndarray) -> float:
     seeds, prompts = table.shape
     residuals = table - table.mean(axis=1, keepdims=True) - table.mean(axis=0) + table.mean()
     return float((residuals**2).sum()) / max(1, (seeds - 1) * (prompts - 1)) / seeds
-
-
-def _prompt_share(by_prompt: np.ndarray, noise: float) -> float:
-    """How much of the prompts' margin is left without the noise, which the seeds' margin already holds."""
-    spread = by_prompt.var(ddof=1) if len(by_prompt) > 1 else 0.0
-    return math.sqrt(max(0.0, 1 - noise / spread)) if spread else 1.0
 
 
 @cache

@@ -61,6 +61,13 @@ def test_a_bounded_score_of_one_seed_has_the_interval_that_the_evaluation_logs()
         assert mean_interval([values], most=8)[1:] == pytest.approx(interval(values, 8))
 
 
+def test_seeds_that_agree_by_chance_do_not_hide_the_noise():
+    rng = np.random.default_rng(0)
+    scores = np.array([rng.permutation([0, 1] * 50) for _ in range(3)])
+    assert mean_interval(scores) == pytest.approx(mean_interval([scores.mean(axis=0)]))
+    assert mean_interval(scores).low < 0.46
+
+
 def test_one_prompt_bounds_nothing():
     assert difference_interval([[1], [0]], [[0], [0]]) == (0.5, -np.inf, np.inf)
 
