@@ -40,6 +40,34 @@ class AdaptiveAlphaConfig:
 
 
 @dataclass(frozen=True)
+class TargetEntropyConfig:
+    """Steer alpha so that the mean token entropy follows a target. Give either nats or fraction."""
+
+    nats: float | None = None
+    """Entropy to aim at."""
+    fraction: float | None = None
+    """Entropy to aim at, as a share of the first step's."""
+    final_target: float | None = None
+    """Move the target linearly to this value, in the same unit."""
+    horizon: int = 0
+    """Steps that the move takes."""
+    learning_rate: float = 0.25
+    """Step size on the logarithm of alpha's level, per unit of relative error."""
+    min: float = 0.0
+    """Smallest alpha."""
+    max: float = 5.0
+    """Largest alpha."""
+
+    def __post_init__(self) -> None:
+        section = f"{_SECTION}.target_entropy"
+        require((self.nats is None) != (self.fraction is None), f"{section} needs either nats or fraction.")
+        above(0, section, nats=self.nats, fraction=self.fraction, final_target=self.final_target)
+        at_least(0, section, horizon=self.horizon, learning_rate=self.learning_rate, min=self.min)
+        above(self.min, section, max=self.max)
+        require((self.final_target is None) == (not self.horizon), f"{section}: set final_target and horizon together.")
+
+
+@dataclass(frozen=True)
 class TauControlConfig:
     """Steer tau so that the entropy of the listwise target weights follows a target."""
 
@@ -113,6 +141,8 @@ class ControlConfig:
 
     adaptive_alpha: AdaptiveAlphaConfig | None = None
     """Scale the alpha of maxent_entropy by the KL."""
+    target_entropy: TargetEntropyConfig | None = None
+    """Steer the alpha of maxent_entropy by the entropy."""
     tau: TauControlConfig | None = None
     """Steer the tau of maxent_listwise."""
     beta: BetaControlConfig | None = None
@@ -124,6 +154,10 @@ class ControlConfig:
 
     def __post_init__(self) -> None:
         require(not (self.meta and self.beta), f"{_SECTION}.meta replaces {_SECTION}.beta. Choose one of them.")
+        require(
+            not (self.adaptive_alpha and self.target_entropy),
+            f"{_SECTION}.adaptive_alpha and {_SECTION}.target_entropy both steer alpha. Choose one of them.",
+        )
         if self.meta and self.meta.tau_learning_rate:
             require(self.tau, f"{_SECTION}.meta.tau_learning_rate needs {_SECTION}.tau.target.")
         if self.meta and self.tau:
@@ -131,7 +165,7 @@ class ControlConfig:
             unused(self.tau, f"{_SECTION}.tau", ["learning_rate", "warmup_steps"], "under the meta controller")
         elif self.tau:
             require(self.tau.learning_rate, f"{_SECTION}.tau.learning_rate must be above 0.")
-        if not (self.watches_kl or self.tau):
+        if not (self.watches_kl or self.tau or self.target_entropy):
             unused(self, _SECTION, ["reset_on_resume"], "without a controller")
 
     @property

@@ -74,6 +74,13 @@ class MethodConfig:
             require(
                 self.reference.source == "model", "model.control.adaptive_alpha needs model.reference.source model."
             )
+        if target := control.target_entropy:
+            require(objective.alpha, "model.control.target_entropy needs maxent_entropy with an alpha above 0.")
+            require(
+                target.min <= objective.alpha <= target.max,
+                f"model.objective.alpha must lie between min and max of model.control.target_entropy, "
+                f"{target.min:g} and {target.max:g}.",
+            )
         if control.beta:
             require(objective.beta, "model.control.beta multiplies model.objective.beta, so that must be above 0.")
         if control.tau:

@@ -15,6 +15,13 @@ class Measurements:
     """How many steps were complete before this one."""
     kl: float = math.nan
     weight_entropy: float = math.nan
+    entropy: float = math.nan
+    """Mean token entropy, in nats."""
+
+
+def annealed(start: float, final: float | None, horizon: int, step: int) -> float:
+    """A target that moves linearly from `start` to `final`, if there is one, in `horizon` steps."""
+    return start if final is None else start + (final - start) * min(step / horizon, 1.0)
 
 
 class Controller(ABC):

@@ -9,6 +9,7 @@ from maxent_lightning.control.alpha import AdaptiveAlpha
 from maxent_lightning.control.beta import BetaController
 from maxent_lightning.control.controller import Controller, Measurements
 from maxent_lightning.control.meta import MetaController
+from maxent_lightning.control.target_entropy import TargetEntropy
 from maxent_lightning.control.tau import TauController
 from maxent_lightning.rollout import Coefficients
 
@@ -21,6 +22,8 @@ class Controls:
         self.controllers: dict[str, Controller] = {}
         if config.adaptive_alpha:
             self.controllers["adaptive_alpha"] = AdaptiveAlpha(config.adaptive_alpha, objective.alpha)
+        if config.target_entropy:
+            self.controllers["target_entropy"] = TargetEntropy(config.target_entropy, objective.alpha)
         if config.meta:
             self.controllers["meta"] = MetaController(config.meta, config.tau)
         elif config.tau:
@@ -28,7 +31,7 @@ class Controls:
         if config.beta:
             self.controllers["beta"] = BetaController(config.beta)
         steers_beta = config.beta or (config.meta and config.meta.beta_learning_rate)
-        steered = {"alpha": config.adaptive_alpha, "beta": steers_beta, "tau": config.tau}
+        steered = {"alpha": config.adaptive_alpha or config.target_entropy, "beta": steers_beta, "tau": config.tau}
         self.steered = [name for name, controller in steered.items() if controller]
 
     def update(self, measured: Measurements) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from maxent_lightning.config.control import TauControlConfig
-from maxent_lightning.control.controller import Controller, Measurements
+from maxent_lightning.control.controller import Controller, Measurements, annealed
 from maxent_lightning.rollout import Coefficients
 
 _SMOOTHING = 0.9
@@ -12,9 +12,7 @@ _SMALLEST_TAU = 1e-8
 
 
 def target_at(config: TauControlConfig, step: int) -> float:
-    if config.final_target is None:
-        return config.target
-    return config.target + (config.final_target - config.target) * min(step / config.horizon, 1.0)
+    return annealed(config.target, config.final_target, config.horizon, step)
 
 
 def bounded_tau(config: TauControlConfig, tau: float) -> float:

@@ -17,6 +17,7 @@ METHODS = [
     {"objective": OBJECTIVES["grpo"] | {"seed_grpo": {"alpha": 0.1}}, "update": {"dynamic_sampling_rounds": 1}},
     {"objective": OBJECTIVES["grpo_entropy_bonus"], "rewards": {"functions": ["tests.test_module.curriculum"]}},
     {"objective": OBJECTIVES["maxent_entropy"], "control": {"adaptive_alpha": {"raise_on_low_kl": True}}},
+    {"objective": OBJECTIVES["maxent_entropy"], "control": {"target_entropy": {"fraction": 1.1}}},
     {"objective": OBJECTIVES["maxent_listwise"], "control": {"tau": TAU | {"learning_rate": 0.1}}},
     {
         "objective": OBJECTIVES["maxent_listwise"],
