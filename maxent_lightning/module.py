@@ -26,6 +26,7 @@ from maxent_lightning.learning.learner import Learner
 from maxent_lightning.learning.progress import Progress
 from maxent_lightning.learning.statistics import group_metrics
 from maxent_lightning.parallel import Parallel, load_models, parallel_for
+from maxent_lightning.policy.allocator import keep_freed_memory
 from maxent_lightning.policy.loading import load_tokenizer
 from maxent_lightning.policy.model import Policy
 from maxent_lightning.policy.optimizer import apply_schedule, make_optimizer
@@ -140,7 +141,8 @@ class MaxEntGRPO(LightningModule):
     def _steer(self, metrics: dict[str, float]) -> dict[str, float]:
         """Move the controllers and the trailing reference, now that the step is taken."""
         kl, weight_entropy = metrics.get("kl", math.nan), metrics.get("weight_entropy", math.nan)
-        self.controls.update(Measurements(self.global_step - 1, kl, weight_entropy))
+        entropy = metrics["maxent/policy_entropy_mean"]
+        self.controls.update(Measurements(self.global_step - 1, kl, weight_entropy, entropy))
         if self.reference is None or not self.config.uses_ema:
             return {}
         ema = self.config.reference.ema
@@ -216,6 +218,12 @@ class MaxEntGRPO(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return make_optimizer(self.policy, self.config.optimizer, may_fuse=self.parallel.may_fuse_optimizer)
+
+    def on_fit_start(self) -> None:
+        keep_freed_memory(self.parallel.device, keep=True)
+
+    def on_fit_end(self) -> None:
+        keep_freed_memory(self.parallel.device, keep=False)
 
     def teardown(self, stage: str) -> None:
         self.rewards.close()

@@ -60,6 +60,11 @@ def attention(
     return (softcap * (scores / softcap).tanh() + bias).softmax(-1).to(value.dtype) @ value
 
 
+def aligned(length: int, multiple: int = 16) -> int:
+    """The length, rounded up. CUDA's attention copies a bias whose rows are not a multiple of 8 long."""
+    return -(-length // multiple) * multiple
+
+
 def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 

@@ -78,7 +78,7 @@ class Policy(nn.Module):
         """
         found = self.architecture
         head = Head(self.model.get_output_embeddings(), self.vocab_size, found.logit_scale, found.logit_softcap)
-        with without_dropout(self.model):
+        with without_dropout(self.model), _sharing_one_gradient(self.model.get_input_embeddings(), head.layer):
             return read(hidden_states(self.model, inputs), head)
 
     def tune_training_passes(self, *, activation_checkpointing: bool = False, compile: bool = False) -> None:
@@ -105,6 +105,19 @@ class Policy(nn.Module):
 
 def _by_grad_mode(training: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return (training if torch.is_grad_enabled() else plain)(*args, **kwargs)
+
+
+@contextmanager
+def _sharing_one_gradient(embedding: nn.Module, head: nn.Linear) -> Iterator[None]:
+    """A tied embedding adds its few rows to the head's dense gradient, and does not build a second one of that size."""
+    if not isinstance(embedding, nn.Embedding) or embedding.weight is not head.weight:
+        yield
+        return
+    was_sparse, embedding.sparse = embedding.sparse, True
+    try:
+        yield
+    finally:
+        embedding.sparse = was_sparse
 
 
 @contextmanager

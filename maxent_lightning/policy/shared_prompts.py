@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maxent_lightning.policy.attention import Layout, Rule, as_bias, attention
+from maxent_lightning.policy.attention import Layout, Rule, aligned, as_bias, attention
 
 Line = list[list[int]]
 """Places in the flat row: a prompt's, then those of some of its completions."""
@@ -48,8 +48,7 @@ class _Block:
         self._is_forked = _is_forked(lines[0])
         self._positions = positions
         self._biases: dict[Rule, Tensor] = {}
-        # CUDA's attention copies a bias whose rows are not a multiple of 8 long.
-        self.places = np.full((len(lines), -(-_length(lines[0]) // 8) * 8), -1)
+        self.places = np.full((len(lines), aligned(_length(lines[0]), 8)), -1)
         self._owners = self.places.copy()  # 0 for the prompt, 1 for the first completion, and so on
         for row, line in enumerate(lines):
             self.places[row, : _length(line)] = np.concatenate(line)

@@ -1,7 +1,7 @@
 """The built-in sampler, which draws from the model in training."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import get_args
 
 import torch
@@ -10,10 +10,11 @@ from maxent_lightning.config.checks import above
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.errors import require
 from maxent_lightning.parallel import SamplingWeights
+from maxent_lightning.policy.attention import aligned
 from maxent_lightning.policy.head import compute_dtype
 from maxent_lightning.policy.model import Policy, without_dropout
 from maxent_lightning.rollout import Completion
-from maxent_lightning.sampling.cache import Cache, aligned
+from maxent_lightning.sampling.cache import Cache
 from maxent_lightning.sampling.continuous import ContinuousBatch
 from maxent_lightning.sampling.drafts import Drafts
 from maxent_lightning.sampling.linears import decoding_weights
@@ -49,7 +50,10 @@ class BuiltinSampler(Sampler):
                 sample_unshared(policy, drafts)
             elif requests:
                 is_whole = policy is not source.policy or not source.parallel.is_sharded
-                with decoding_weights(policy.model, generation.max_completion_length) if is_whole else nullcontext():
+                with ExitStack() as speedups:
+                    if is_whole:  # a sharded model gathers its weights anew for each pass, and trains on those buffers
+                        speedups.enter_context(decoding_weights(policy.model, generation.max_completion_length))
+                        speedups.enter_context(torch.inference_mode())
                     ContinuousBatch(policy, drafts, self._cache(policy, drafts)).run()
         return drafts.completions()
 

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from maxent_lightning.policy.attention import Layout, Rule, as_bias, attention
+from maxent_lightning.policy.attention import Layout, Rule, aligned, as_bias, attention
 
-_ALIGNMENT = 16  # few distinct shapes, and the row length that CUDA's attention wants of a bias
-
-
-def aligned(length: int) -> int:
-    return -(-length // _ALIGNMENT) * _ALIGNMENT
+_FREE_SHAPES = {"cpu"}
+"""Devices that pay for every padded row and gain nothing from seeing a shape again."""
 
 
 class Cache:
@@ -30,6 +27,16 @@ class Cache:
         for stored, new in zip(self.states, prompt_states, strict=True):
             stored[slots, :, : len(new)] = new.transpose(0, 1)
 
+    def step_shape(self, rows: int, length: int) -> tuple[int, int]:
+        """How many slots and places a decoding step covers, to serve this many rows of at most this length.
+
+        On an accelerator they are powers of two. A rollout then has few shapes, each at fixed addresses and without a
+        host synchronisation, which is what a CUDA graph needs.
+        """
+        if self.states[0].device.type in _FREE_SHAPES:
+            return rows, aligned(length)
+        return min(self.slots, _power_of_two(rows)), min(self._length, _power_of_two(aligned(length)))
+
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
         """Fill the slots that ended rows have left."""
         origin, target = torch.tensor([sources, destinations], device=self.states[0].device)
@@ -42,7 +49,7 @@ class DecodeLayout(Layout):
 
     def __init__(self, cache: Cache, positions: Tensor, length: int) -> None:
         self._states = iter(cache.states)
-        self._positions, self._length = positions, aligned(length)
+        self._positions, self._length = positions, length
         self._rows = torch.arange(len(positions), device=positions.device)
         self._biases: dict[Rule, Tensor] = {}
 
@@ -59,3 +66,7 @@ class DecodeLayout(Layout):
         stored = next(self._states)
         stored[self._rows, :, self._positions] = new
         return stored[: len(new), :, : self._length]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

@@ -45,9 +45,11 @@ class ContinuousBatch:
     def _decode(self) -> Tensor:
         """Feed each running row its last token, for the logits [N, V] of the next."""
         fed = [(draft.token_ids[-1], _length(draft) - 1) for draft in self._running]
-        token_ids, positions = torch.tensor(fed, device=self._policy.device).T
-        layout = DecodeLayout(self._cache, positions, max(map(_length, self._running)))
-        return self._policy(Inputs.flat(token_ids, positions, layout), lambda hidden, head: head.logits(hidden))
+        rows, length = self._cache.step_shape(len(fed), max(map(_length, self._running)))
+        idle = [(0, 0)] * (rows - len(fed))  # they write to the start of free slots, which a new prompt overwrites
+        token_ids, positions = torch.tensor(fed + idle, device=self._policy.device).T
+        inputs = Inputs.flat(token_ids, positions, DecodeLayout(self._cache, positions, length))
+        return self._policy(inputs, lambda hidden, head: head.logits(hidden))[: len(fed)]
 
     def _admit(self) -> list[Tensor]:
         """Fill the free slots. Returns the logits for the first token of the new rows."""

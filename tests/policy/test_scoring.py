@@ -172,3 +172,12 @@ def test_a_head_that_we_would_get_wrong_is_refused():
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 2))
     with pytest.raises(UsageError, match="LlamaForCausalLM is not supported"):
         Policy(model)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_tied_embedding_builds_no_second_dense_gradient(tied):
+    model = tiny_model(tie_word_embeddings=tied)
+    with torch.profiler.profile() as profile:
+        assert_like_plain(Policy(model, VOCAB), tiny_model(tie_word_embeddings=tied), micro_batch_tokens=45)
+    assert any("embedding_sparse_backward" in event.key for event in profile.key_averages()) == tied
+    assert not model.get_input_embeddings().sparse

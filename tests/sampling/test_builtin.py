@@ -7,7 +7,9 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from maxent_lightning import BuiltinSampler, GenerationConfig, Policy, RunError
 from maxent_lightning.parallel import Parallel
+from maxent_lightning.policy.packing import Inputs
 from maxent_lightning.rollout import Prompt
+from maxent_lightning.sampling import cache
 from maxent_lightning.sampling.actor import make_requests
 from maxent_lightning.sampling.sampler import Listener, Source
 from tests.support.plain import plain_greedy, plain_scores
@@ -173,3 +175,31 @@ def test_long_completions_use_packed_weights_for_the_same_scores(architecture, t
     assert completion.logprobs == pytest.approx(expected[0].tolist(), abs=2e-4)
     assert set(in_use) == {torch.backends.mkldnn.is_available()}
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("memory_gb", [1.0, 1.3e-4])
+def test_an_accelerators_few_shapes_give_the_same_completions(memory_gb, tokenizer, monkeypatch):
+    policy, generation = Policy(tiny_model(), len(tokenizer)), replace(UNEVEN, max_completion_length=70, stop=["e"])
+    expected = ids(sample(policy, tokenizer, generation, memory_gb=memory_gb))
+    monkeypatch.setattr(cache, "_FREE_SHAPES", set())
+    assert ids(sample(policy, tokenizer, generation, memory_gb=memory_gb)) == expected
+
+    sizes = watch_passes(policy)
+    sample(policy, tokenizer, generation)
+    assert {12, 1} <= set(sizes[1:]) <= {12, 8, 4, 2, 1}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2"])
+def test_a_decoding_step_never_reads_a_value_on_the_host(architecture):
+    """Meta tensors have no values, so this fails on any synchronisation, and on any shape that depends on data."""
+    policy = Policy(tiny_model(architecture))
+    attention = policy.model.model.layers[0].self_attn
+    states = [torch.zeros(5, attention.k_proj.out_features // attention.head_dim, attention.head_dim, device="meta")]
+    stored = cache.Cache(slots=8, length=100)
+    stored.start(slice(0, 3), states * 2 * len(policy.layers))
+    rows, length = stored.step_shape(3, 40)
+    positions = torch.zeros(rows, dtype=torch.long, device="meta")
+    inputs = Inputs.flat(positions, positions, cache.DecodeLayout(stored, positions, length))
+    with torch.no_grad():
+        logits = policy.to("meta")(inputs, lambda hidden, head: head.logits(hidden))
+    assert (logits.shape, length) == ((4, policy.vocab_size), 64)
