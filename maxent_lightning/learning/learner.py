@@ -1,28 +1,25 @@
 """Weighing a rollout, and backpropagating the loss of one step."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.errors import require
 from maxent_lightning.learning.batch import Batch
+from maxent_lightning.learning.old_scores import old_scores
 from maxent_lightning.learning.passes import Passes, record
+from maxent_lightning.learning.token_statistics import entropy_metrics, kl_metrics, mismatch_metrics
 from maxent_lightning.learning.weighing import weigh
 from maxent_lightning.objectives.listwise import ListwiseLoss
 from maxent_lightning.objectives.loss import StepLoss, Targets
-from maxent_lightning.objectives.masked import masked_mean
-from maxent_lightning.objectives.surrogates import kl_estimate
 from maxent_lightning.objectives.token_loss import TokenLoss
 from maxent_lightning.parallel import Parallel
 from maxent_lightning.policy.model import Policy
 from maxent_lightning.policy.packing import Pair
-from maxent_lightning.policy.scoring import token_mask
 from maxent_lightning.rollout import Coefficients, Group
 
 _ZERO_UNLESS_IN_THE_LOSS = dict.fromkeys(
@@ -57,7 +54,7 @@ class Learner:
     def weigh(self, groups: Sequence[Group]) -> Batch:
         """Fix all that the steps on this rollout compare against. Call it before the weights change."""
         pairs = pairs_of(groups)
-        targets = self._rollout_scores(groups, pairs)
+        targets = old_scores(groups, self.config, self.policy, self._passes(pairs))
         targets, metrics = weigh(groups, targets, self.config.objective, self.config.generation.max_completion_length)
         if self.config.reference_kind == "rollout":
             targets = replace(targets, reference_logprobs=targets.old_logprobs)
@@ -98,7 +95,7 @@ class Learner:
 
         known = 2 if entropy_kind else 1
         scores[:known] = parallel.sum(results)[:known].where(trained.unsqueeze(-1), scores[:known])
-        metrics = loss.report(*scores) | self._step_metrics(batch, targets, *scores)
+        metrics = loss.report(*scores) | self._token_metrics(targets, passes.mask(self.policy), *scores)
         return _ZERO_UNLESS_IN_THE_LOSS | _as_floats(metrics | {"completions/trained_frac": trained.float().mean()})
 
     def reference_logprobs(self, pairs: Sequence[Pair], rows: Sequence[int]) -> Tensor | None:
@@ -107,32 +104,6 @@ class Learner:
             return None
         with self.policy.adapters.off() if self.reference is None and self.policy.adapters else nullcontext():
             return self._passes(pairs).score(self.reference or self.policy, rows, None)[0]
-
-    def _rollout_scores(self, groups: Sequence[Group], pairs: list[Pair]) -> Targets:
-        """What the sampler reported, and a pass for whatever is needed before the update that it could not report."""
-        config, objective, device = self.config, self.config.objective, self.policy.device
-        lengths = torch.tensor([len(pair.completion) for pair in pairs])
-        mask = token_mask(lengths, int(lengths.max()), objective.tail_tokens).to(device)
-        completions = [completion for group in groups for completion in group.completions]
-        reported = _padded([completion.logprobs for completion in completions], mask)
-        entropy = _padded([completion.entropies for completion in completions], mask)
-        is_other_engine = entropy is None
-        own = None if is_other_engine else reported
-
-        use_reported = config.uses_sampler_logprobs and reported is not None
-        needs_old = not use_reported and (config.update.steps_per_rollout > 1 or config.uses_sampler_logprobs)
-        needs_scores = objective.entropy_bonus or objective.seed_grpo or objective.top_entropy_share < 1
-        if needs_old or (needs_scores and is_other_engine):
-            own, entropy = self._passes(pairs).score(self.policy, range(len(pairs)), objective.entropy_estimator)
-        elif own is not None and objective.entropy_estimator == "sample":
-            entropy = -own
-        return Targets(
-            mask,
-            advantages=torch.zeros(len(pairs), device=device),
-            old_logprobs=reported if use_reported else own,
-            entropy=entropy,
-            sampler_logprobs=reported if is_other_engine else None,
-        )
 
     def _scores_without_gradient(self, batch: Batch, passes: Passes, trained: Tensor, coupled: list[int]) -> Tensor:
         """Log-probabilities and entropy [2, N, T] that are right for the skipped rows, and for the `coupled` ones."""
@@ -162,24 +133,14 @@ class Learner:
             mismatch_cap=self.mismatch_cap,
         )
 
-    def _step_metrics(self, batch: Batch, targets: Targets, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
-        lengths = torch.tensor([len(pair.completion) for pair in batch.pairs], device=logprobs.device)
-        tokens = token_mask(lengths, logprobs.shape[1], self.config.objective.tail_tokens).flatten()
-        mean_entropy = masked_mean(entropy.flatten(), tokens)
-        metrics = {
-            "maxent/policy_entropy_mean": mean_entropy,
-            "maxent/policy_entropy_mean_normalized": mean_entropy / math.log(self.policy.vocab_size),
-        }
+    def _token_metrics(self, targets: Targets, tokens: Tensor, logprobs: Tensor, entropy: Tensor) -> dict[str, Tensor]:
+        metrics = entropy_metrics(entropy, tokens, self.policy.vocab_size)
         if self.config.reference_kind != "none":
-            reference = logprobs if targets.reference_logprobs is None else targets.reference_logprobs
-            metrics["kl"] = masked_mean(kl_estimate(logprobs, reference).flatten(), targets.mask.flatten())
+            metrics |= kl_metrics(logprobs, targets.reference_logprobs, targets.mask)
         if targets.sampler_logprobs is not None:
-            own = (
-                logprobs if targets.old_logprobs is None or self.config.uses_sampler_logprobs else targets.old_logprobs
-            )
-            gap = (own - targets.sampler_logprobs).flatten()
-            metrics["sampler/logprob_gap"] = masked_mean(gap.abs(), tokens)
-            metrics["sampler/capped_frac"] = masked_mean((gap.exp() > self.mismatch_cap).float(), tokens)
+            old = None if self.config.uses_sampler_logprobs else targets.old_logprobs
+            own = logprobs if old is None else old
+            metrics |= mismatch_metrics(own, targets.sampler_logprobs, tokens, self.mismatch_cap)
         return metrics
 
     def _passes(self, pairs: Sequence[Pair], width: int | None = None) -> Passes:
@@ -206,14 +167,6 @@ def _split_rows(plans: list[list[list[int]]], batch: Batch, loss: StepLoss) -> l
     micro_batches = [rows for plan in plans for rows in plan]
     groups = [group for rows in micro_batches for group in {row // batch.group_size for row in rows}]
     return sorted(row for rows in micro_batches for row in rows if groups.count(row // batch.group_size) > 1)
-
-
-def _padded(rows: Sequence[list[float] | None], mask: Tensor) -> Tensor | None:
-    """[N, T], or None unless every row is known."""
-    if any(row is None for row in rows):
-        return None
-    padded = pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], batch_first=True)
-    return padded.to(mask.device).where(mask, 0)
 
 
 def _true(flags: Tensor) -> list[int]:

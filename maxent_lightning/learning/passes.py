@@ -11,7 +11,7 @@ from maxent_lightning.parallel import Parallel
 from maxent_lightning.policy.batching import plan_micro_batches
 from maxent_lightning.policy.model import Policy
 from maxent_lightning.policy.packing import Pair
-from maxent_lightning.policy.scoring import Scorer, Scores
+from maxent_lightning.policy.scoring import Scorer, Scores, token_mask
 
 _PLACEHOLDER = Pair((0,), (0,))
 
@@ -48,6 +48,11 @@ class Passes:
         for micro_batch in self.plan(policy, rows)[self.parallel.rank]:
             record(results, micro_batch, self.run(policy, micro_batch, entropy))
         return self.parallel.sum(results)
+
+    def mask(self, policy: Policy) -> Tensor:
+        """[N, width] true for the tokens that a pass scores."""
+        lengths = torch.tensor([len(pair.completion) for pair in self.pairs], device=policy.device)
+        return token_mask(lengths, self.width, self.tail_tokens)
 
     def blank(self, policy: Policy) -> Tensor:
         return torch.zeros(2, len(self.pairs), self.width, dtype=torch.float32, device=policy.device)
