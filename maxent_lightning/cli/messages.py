@@ -45,6 +45,8 @@ def short_errors() -> Iterator[None]:
     except ValueError as error:
         if isinstance(error.__cause__, UsageError):  # jsonargparse wraps what the check of an optional group raises
             raise error.__cause__ from None
+        if problem := _class_problem(str(error)):
+            raise UsageError(_missing_extra(problem) or problem) from error
         raise
     except RunError:
         raise
@@ -59,9 +61,15 @@ def short_errors() -> Iterator[None]:
         sys.exit(128 + signal.SIGTERM)
 
 
+def _class_problem(message: str) -> str | None:
+    """Why a logger, a callback or a strategy was not built, without the other types that its setting could take."""
+    found = re.search(r"Problem with given class_path '(.*)':\s+(.*)", message)
+    return f"{found[1]}: {found[2]}" if found else None
+
+
 def _missing_extra(message: str) -> str | None:
     for extra in _EXTRAS:
-        if re.search(rf"pip install.* {extra}|No module named '{extra}'", message):
+        if re.search(rf"pip install -U .?{extra}|No module named '{extra}'", message):
             return f"This run needs the {extra} extra. Install it with: pip install 'maxent-lightning[{extra}]'"
     return None
 
@@ -85,6 +93,8 @@ def reworded(message: str, known_keys: Iterable[str]) -> str:
         return f"{key} must be one of {', '.join(re.findall(_QUOTED, found[1]))}, not {found[2]}."
     if key and (found := re.fullmatch(r".*\s+Expected a <class 'list'>\. Got value: (.*)", message)):
         return f"{key} must be a list, such as [{found[1]}]."
+    if key and (problem := _class_problem(message)):
+        return f"{key}: {problem}"
     if key and (found := re.search(r"Unable to load config '(.*)'", message)):
         members = [known.removeprefix(f"{key}.") for known in known_keys if known.startswith(f"{key}.")]
         return f"{key} is a group of settings ({', '.join(members[:4])}, ...), and cannot be {found[1]!r}."

@@ -132,6 +132,7 @@ class RunCLI(LightningCLI):
 
 def _set_log_level(level: str | int) -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("huggingface_hub").propagate = False  # it has a handler of its own
     try:
         for name in ("maxent_lightning", "lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(level.upper() if isinstance(level, str) else level)

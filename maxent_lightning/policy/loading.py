@@ -9,7 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    FileMetadataError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HTTPError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
+    RepositoryNotFoundError,
+)
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.config.policy import PolicyConfig
@@ -21,9 +29,11 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def load_tokenizer(config: PolicyConfig, setting: str = "model.policy") -> PreTrainedTokenizerBase:
-    with _explained(config, setting):
-        AutoConfig.from_pretrained(config.name_or_path, **_hub_options(config))  # its errors say best what is wrong
-        tokenizer = AutoTokenizer.from_pretrained(config.name_or_path, **_hub_options(config))
+    with _reading(config, setting) as options:
+        AutoConfig.from_pretrained(config.name_or_path, **options)  # its errors say best what is wrong
+        tokenizer = AutoTokenizer.from_pretrained(config.name_or_path, **options)
+    if options["local_files_only"]:
+        log.warning("The Hub cannot be reached, so %s is read from the cache.", config.name_or_path)
     require(len(tokenizer) > len(tokenizer.all_special_ids), f"{setting}: {config.name_or_path} holds no tokenizer.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -32,8 +42,8 @@ def load_tokenizer(config: PolicyConfig, setting: str = "model.policy") -> PreTr
 
 def context_length(config: PolicyConfig) -> int | None:
     """The longest sequence that the model can take, read without loading its weights."""
-    with _explained(config, "model.policy"):
-        model_config = AutoConfig.from_pretrained(config.name_or_path, **_hub_options(config)).get_text_config()
+    with _reading(config, "model.policy") as options:
+        model_config = AutoConfig.from_pretrained(config.name_or_path, **options).get_text_config()
     settings = model_config.to_dict()
     rope = settings.get("rope_parameters") or {}
     if rope.get("rope_type") == "longrope":
@@ -43,12 +53,14 @@ def context_length(config: PolicyConfig) -> int | None:
 
 
 def load_model(config: PolicyConfig, setting: str = "model.policy") -> PreTrainedModel:
-    with _explained(config, setting):
+    with _reading(config, setting) as options:
         return AutoModelForCausalLM.from_pretrained(
             config.name_or_path,
             dtype=config.dtype,
             attn_implementation=config.attn_implementation,
-            **_hub_options(config),
+            # Transformers looks for an adapter first, and then heeds only these.
+            adapter_kwargs={"local_files_only": True} if options["local_files_only"] else None,
+            **options,
         )
 
 
@@ -65,28 +77,43 @@ def load_policy(config: PolicyConfig, tokenizer: PreTrainedTokenizerBase) -> Pol
     return policy
 
 
-def _hub_options(config: PolicyConfig) -> dict[str, Any]:
-    return {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
-
-
 @contextmanager
-def _explained(config: PolicyConfig, setting: str) -> Iterator[None]:
+def _reading(config: PolicyConfig, setting: str) -> Iterator[dict[str, Any]]:
+    """Gives the options for `from_pretrained`, and explains its failures."""
     name, setting = config.name_or_path, f"{setting}.name_or_path"
-    if Path(name).is_dir():
-        advice = "Name a model's folder, such as a run's final/."
-        require(
-            Path(name, "config.json").exists() or Path(name, "adapter_config.json").exists(),
-            f"{setting}: {name} holds no config.json. {advice}",
-        )
-    else:
-        require(not name.startswith("~"), f"{setting}: write {name} out in full, without the ~.")
-        require(_HUB_ID.fullmatch(name), f"{setting}: there is no folder {name}, and a Hub id reads owner/name.")
+    _check_name(name, setting)
     try:
-        yield
+        yield {
+            "revision": config.revision,
+            "trust_remote_code": config.trust_remote_code,
+            "local_files_only": not Path(name).is_dir() and _hub_is_unreachable(name),
+        }
     except (OSError, ValueError, ImportError) as error:
         if isinstance(error, OSError) and error.errno == errno.ENOMEM:
             raise
         raise UsageError(f"{setting}: cannot load {name!r}. {_reason(error)}") from error
+
+
+def _check_name(name: str, setting: str) -> None:
+    if Path(name).is_dir():
+        require(
+            any(Path(name, file).exists() for file in ("config.json", "adapter_config.json")),
+            f"{setting}: {name} holds no config.json. Name a model's folder, such as a run's final/.",
+        )
+    else:
+        require(not name.startswith("~"), f"{setting}: write {name} out in full, without the ~.")
+        require(_HUB_ID.fullmatch(name), f"{setting}: there is no folder {name}, and a Hub id reads owner/name.")
+
+
+def _hub_is_unreachable(name: str) -> bool:
+    """Asks once. Transformers would try again for minutes, file after file, even for a model that is in the cache."""
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"))
+    except (HfHubHTTPError, OfflineModeIsEnabled, FileMetadataError):  # an answer of some kind, or nothing to wait for
+        return False
+    except HTTPError:
+        return True
+    return False
 
 
 def _reason(error: Exception) -> str:

@@ -1,10 +1,14 @@
 """A mistake gets a short message that names its cause and a non-zero exit, before any weights are loaded."""
 
+import shutil
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
+import huggingface_hub.hf_api
 import pytest
 import torch
 from huggingface_hub import constants
@@ -73,6 +77,7 @@ def needs_a_column(completions, difficulty):
         ("--data.prompt.max_length 3", "data.prompt.max_length"),
         ("--sampler.memory_gb 0", "sampler.memory_gb"),
         ("--trainer.max_steps many", "trainer.max_steps"),
+        ("--trainer.logger TensorBoardLogger", "TensorBoardLogger: the following arguments are required: save_dir"),
         ("--trainer.accelerator abacus", "abacus"),
         ("--trainer.gradient_clip_val 1", "model.optimizer.max_grad_norm"),
         ("--trainer.accumulate_grad_batches 2", "data.prompts_per_rollout"),
@@ -140,22 +145,52 @@ class KnowsNoModel(BaseHTTPRequestHandler):
         pass
 
 
+def move_the_hub(monkeypatch, port):
+    url = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+
+
 def test_a_model_that_the_hub_does_not_know(config, capsys, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), KnowsNoModel) as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        url = f"http://127.0.0.1:{hub.server_port}"
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-        monkeypatch.setattr(constants, "ENDPOINT", url)
+        move_the_hub(monkeypatch, hub.server_port)
         message = failure(["fit", "--config", config, "--model.policy.name_or_path", "owner/modle"], capsys)
         hub.shutdown()
     assert "'owner/modle'. It is neither a folder nor a model on the Hub" in message
 
 
+@pytest.fixture
+def cache_without_a_hub(monkeypatch, tmp_path):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: pytest.fail("retried")))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        move_the_hub(monkeypatch, closed.getsockname()[1])
+        yield tmp_path / "cache"
+
+
+def test_without_a_network_a_new_model_fails_at_once(config, cache_without_a_hub, capsys):
+    message = failure(["fit", "--config", config, "--model.policy.name_or_path", "owner/name"], capsys)
+    assert "'owner/name'. It is neither a folder nor in the cache" in message and "network" in message
+
+
+def test_without_a_network_a_cached_model_trains(config, cache_without_a_hub, model_dir, tmp_path, caplog):
+    cached, commit = cache_without_a_hub / "models--owner--name", "0" * 40
+    shutil.copytree(model_dir, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    main(["fit", "--config", config, "--model.policy.name_or_path", "owner/name"])
+    assert (tmp_path / "run" / "final" / "model.safetensors").exists()
+    assert caplog.text.count("owner/name is read from the cache") == 1
+
+
 @pytest.mark.parametrize(
     ("flag", "cause"), [("--model.policy.name_or_path", "HF_HUB_OFFLINE"), ("--data.train.source", "cannot be reached")]
 )
-def test_no_network(config, capsys, monkeypatch, flag, cause):
+def test_offline_mode(config, capsys, monkeypatch, flag, cause):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     message = failure(["fit", "--config", config, flag, "owner/name"], capsys)
