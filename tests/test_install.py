@@ -96,6 +96,7 @@ def trains_the_quickstart(command, folder, *flags):
     with (folder / "runs/quickstart/metrics.csv").open() as file:
         assert [row["step"] for row in csv.DictReader(file) if row["train/reward"]] == ["1", "2"]
     assert (folder / "runs/quickstart/final/model.safetensors").exists()
+    assert (folder / "runs/quickstart/report.html").exists()
 
 
 def test_the_wheel_holds_the_whole_package_and_its_licence(wheel, repository):
@@ -112,8 +113,6 @@ def test_the_wheel_holds_the_whole_package_and_its_licence(wheel, repository):
 
 def test_from_the_wheel(command, tmp_path):
     trains_the_quickstart(command, tmp_path)
-    run(command, "report", "runs/quickstart", cwd=tmp_path)
-    assert list(tmp_path.rglob("*.html"))
 
 
 def test_from_a_git_url(repository, model_dir, tmp_path):

@@ -43,4 +43,4 @@ class Parser(LightningArgumentParser):
             self.validate(Namespace({key: None}), skip_unset=False, skip_required=True)
         except TypeError:
             return False
-        return key not in self.groups
+        return key not in (self.groups or {})

@@ -84,7 +84,8 @@ def _lost_text(name: str, node: yaml.Node) -> str | None:
         return None
     if SWALLOWED_COMMAND.search(node.value) and node.style == '"':
         return "is in double quotes, where a backslash escapes the next letter. Use single quotes, as in '\\boxed{}'"
-    rest_of_line = node.end_mark.buffer[node.end_mark.pointer : node.end_mark.pointer + 80]
+    end = node.end_mark
+    rest_of_line = (end.buffer or "")[end.pointer : end.pointer + 80]
     if name.endswith(_PROSE) and node.style is None and re.match(r" +#\S", rest_of_line):
         return "is cut off by a #, which starts a comment. Put the text in single quotes"
     return None
