@@ -105,16 +105,14 @@ CHECKS: dict[Kind, Callable[[History, Setup], str | None]] = {
 def _has_collapsed(history: History) -> bool:
     """Learning lowers entropy a lot, so it has to be low both for this model and in itself."""
     entropy, first = history.median("entropy"), history.first_entropy
-    is_gone = entropy < 0.1 * first and entropy < 0.15
-    are_groups_alike = entropy < 0.1 * first and history.median("jaccard") < 0.15
     is_on_target = entropy > history.median("entropy_target") / 2
-    return (is_gone or are_groups_alike) and not is_on_target
+    return entropy < 0.1 * first and entropy < 0.15 and not is_on_target
 
 
 def _has_blown_up(history: History) -> bool:
     entropy, first = history.median("entropy"), history.first_entropy
     is_on_target = entropy < history.median("entropy_target") * 1.5
-    return entropy > first + 1.5 and not is_on_target
+    return entropy > first + 1 and not is_on_target
 
 
 def _entropy_is_to_blame(history: History) -> str | None:

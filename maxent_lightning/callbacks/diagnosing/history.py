@@ -12,7 +12,6 @@ SHORT, LONG = 5, 10
 METRICS = {
     "entropy": "train/maxent/policy_entropy_mean",
     "entropy_target": "train/maxent/entropy_target",
-    "jaccard": "train/completions/diversity/jaccard",
     "without_signal": "train/frac_reward_zero_std",
     "unscored": "train/frac_unscored",
     "correct": "train/completions/correct_frac",
