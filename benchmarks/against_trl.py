@@ -9,6 +9,7 @@ import argparse
 import tempfile
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.isolated import print_table, run_isolated
@@ -143,6 +144,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--micro-batch-tokens", type=int, default=1024, help="ours")
     parser.add_argument("--trl-micro-batch-rows", type=int, default=8, choices=[1, 2, 4, 8, 16, 32])
+    parser.add_argument("--steps", type=int, help="in place of each workload's own number")
     options = parser.parse_args()
 
     if not options.questions.is_file():
@@ -152,7 +154,7 @@ def main():
     print(f"Matrix-multiply peak: {peak / 1e9:.0f} GFLOP/s\n")
     measurements, ratios = [], []
     for name in options.workloads:
-        workload = WORKLOADS[name]
+        workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
         rows = read_rows(options.questions, workload)
         ours, our_gb = run_isolated(run_ours, rows, workload, options.micro_batch_tokens)
         theirs, their_gb = run_isolated(run_trl, rows, workload, options.trl_micro_batch_rows)

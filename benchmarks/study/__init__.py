@@ -1,1 +1,1 @@
-"""Which objective keeps answers diverse: every method, tuned alike, on held-out prompts. docs/study.md has the results."""
+"""Which objective keeps answers diverse? docs/study.md has the method and the results."""

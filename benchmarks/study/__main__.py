@@ -21,9 +21,10 @@ def main():
     options = parser.parse_args()
     first, second = (Planner(options.output, task) for task in design.TASKS)
 
-    tuning = {arm: first.tuning(arm) for arm in design.ARMS}
+    tuning = {arm: first.tuning(arm) for arm, each in design.ARMS.items() if len(each.candidates) > 1}
     carry_out([run for candidates in tuning.values() for run in candidates.values()], options.workers)
-    chosen = {arm: max(runs, key=lambda name: results.merit([runs[name]])) for arm, runs in tuning.items()}
+    chosen = {arm: next(iter(each.candidates)) for arm, each in design.ARMS.items()}
+    chosen |= {arm: max(runs, key=lambda name: results.merit([runs[name]])) for arm, runs in tuning.items()}
 
     reported = {arm: first.reported(arm, chosen[arm]) for arm in design.ARMS}
     recovery = {factor: first.recovery(chosen["target_entropy"], factor) for factor in (0.1, 10)}

@@ -31,8 +31,9 @@ def fixed(alpha, scaled=False):
     return dr_grpo("maxent_entropy", scaled, alpha=alpha)
 
 
-def targeted(fraction, scaled=False):
-    return fixed(STARTING_ALPHA, scaled) | {"control": {"target_entropy": {"fraction": fraction}}}
+def targeted(fraction, scaled=False, **objective):
+    control = {"target_entropy": {"fraction": fraction}}
+    return dr_grpo("maxent_entropy", scaled, alpha=STARTING_ALPHA, **objective) | {"control": control}
 
 
 def listwise(**settings):
@@ -60,6 +61,8 @@ ARMS = {
     "answer_entropy": Arm(
         "Answer entropy", {"0.9": dr_grpo(answer_entropy=0.9), "0.9, scaled": dr_grpo(scaled=True, answer_entropy=0.9)}
     ),
+    # Not tuned: it takes what its two parts chose.
+    "answer_and_target": Arm("Answer + target entropy", {"0.9, 0.25": targeted(0.25, answer_entropy=0.9)}),
 }
 
 
@@ -70,7 +73,7 @@ def multiples(split):
 
 
 def graph_coloring(split):
-    """Four vertices, two of them to colour, and examples of the answer's form, without which this model finds no signal."""
+    """Two of four vertices to colour. Without examples of the answer's form, this model finds no signal."""
     sizes = {"min_vertices": 4, "max_vertices": 4, "max_edges": 4, "hidden": 2, "min_modes": 2}
     rows = make_task("graph_coloring", sizes | {"train_size": 320, "test_size": TEST_PROMPTS}).rows(split)
     for row in rows:
