@@ -37,17 +37,17 @@ def train(fabric: Fabric, config: MethodConfig, data: PromptDataModule, rollouts
     parallel = parallel_for(fabric.strategy)
     tokenizer = AutoTokenizer.from_pretrained(config.policy.name_or_path)
     data.setup("fit", tokenizer)
-    policy, reference = load_models(config, tokenizer, parallel, SEED)
+    policy, reference = load_models(config, tokenizer, parallel=parallel, seed=SEED)
     model, optimizer = fabric.setup(policy, make_optimizer(policy, config.optimizer))
     actor = Actor(policy, tokenizer, parallel=parallel)  # not `model`, whose every call may wait for other ranks
-    learner = Learner(config, model, reference, parallel)
+    learner = Learner(config, model, reference, parallel=parallel)
     coefficients = Controls(config.objective, config.control).coefficients
 
     step = 0
     with closing(RewardSet(config.rewards)) as rewards, fabric.autocast():
         torch.set_autocast_cache_enabled(False)  # or every pass would use its 16-bit copies of the first weights
         for rollout, prompts in enumerate(islice(endless_prompts(data), rollouts)):
-            groups = actor.draw(prompts, config.generation, rewards, (SEED, rollout, 0), step).groups
+            groups = actor.draw(prompts, config.generation, rewards, seed=(SEED, rollout, 0), step=step).groups
             for batch in learner.split(learner.weigh(groups)):
                 metrics = learner.backward(batch, coefficients, fabric.backward)
                 parallel.clip(policy)

@@ -17,3 +17,7 @@ def require(condition: object, message: str) -> None:
     """Raise a `UsageError` unless the condition holds."""
     if not condition:
         raise UsageError(message)
+
+
+def missing_extra(needed_by: str, extra: str) -> str:
+    return f"{needed_by} needs the {extra} extra. Install it with: pip install 'maxent-lightning[{extra}]'"

@@ -22,11 +22,13 @@ from maxent_lightning.config.rewards import RewardConfig
 from maxent_lightning.control import Controls, Measurements
 from maxent_lightning.data import PromptDataModule, PromptStream
 from maxent_lightning.errors import ResumableError, require
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.learning.learner import Learner
 from maxent_lightning.learning.progress import Progress
 from maxent_lightning.learning.statistics import group_metrics
 from maxent_lightning.parallel import Parallel, load_models, parallel_for
 from maxent_lightning.policy.allocator import keep_freed_memory
+from maxent_lightning.policy.frozen import drop_frozen, restore_frozen
 from maxent_lightning.policy.loading import load_tokenizer
 from maxent_lightning.policy.model import Policy
 from maxent_lightning.policy.optimizer import apply_schedule, make_optimizer
@@ -41,7 +43,6 @@ from maxent_lightning.sampling.sampler import Sampler
 from maxent_lightning.timing import Stopwatch
 
 _STATE_KEY = "maxent_lightning"
-_STATE_VERSION = 1
 
 
 class MaxEntGRPO(LightningModule):
@@ -66,6 +67,7 @@ class MaxEntGRPO(LightningModule):
         generation: GenerationConfig = GenerationConfig(),
         rewards: RewardConfig = RewardConfig(),
         objective: ObjectiveConfig = ObjectiveConfig(),
+        *,
         reference: ReferenceConfig = ReferenceConfig(),
         control: ControlConfig = ControlConfig(),
         update: UpdateConfig = UpdateConfig(),
@@ -75,7 +77,16 @@ class MaxEntGRPO(LightningModule):
     ) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.config = MethodConfig(policy, generation, rewards, objective, reference, control, update, optimizer)
+        self.config = MethodConfig(
+            policy,
+            generation=generation,
+            rewards=rewards,
+            objective=objective,
+            reference=reference,
+            control=control,
+            update=update,
+            optimizer=optimizer,
+        )
         self.sampler = sampler or BuiltinSampler()
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", 42)) if seed is None else seed
         self.rewards = RewardSet(rewards)
@@ -112,7 +123,7 @@ class MaxEntGRPO(LightningModule):
 
         def draw(prompts: list[Prompt], refill: int) -> Drawn:
             seed = (self.seed, rollout, refill)
-            return self.actor.draw(prompts, generation, self.rewards, seed, step, allow_stale=True)
+            return self.actor.draw(prompts, generation, self.rewards, seed=seed, step=step, allow_stale=True)
 
         rounds, position = self.config.update.dynamic_sampling_rounds, stream.state_dict()
         try:
@@ -196,7 +207,7 @@ class MaxEntGRPO(LightningModule):
             if trainer.global_step == 0:
                 self._progress = Progress()
                 warmup_steps = config.optimizer.warmup_length(self._total_steps)
-                self.controls = Controls(config.objective, config.control, warmup_steps)
+                self.controls = Controls(config.objective, config.control, warmup_steps=warmup_steps)
         self.sampler.setup(config, data.longest_prompt, self.parallel)
         warnings.filterwarnings("ignore", r"`isinstance\(treespec, LeafSpec\)`")  # between Lightning and torch
         warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # on purpose: no dropout
@@ -208,13 +219,15 @@ class MaxEntGRPO(LightningModule):
     def configure_model(self) -> None:
         config = self.config
         if not self._is_loaded:
-            self.policy, reference = load_models(config, self.tokenizer, self.parallel, self.seed)
+            self.policy, reference = load_models(config, self.tokenizer, parallel=self.parallel, seed=self.seed)
             vars(self)["reference"] = reference  # no submodule, so that no strategy wraps, rounds or saves it
         elif self.reference is not None:
             self.parallel.shard_reference(self.reference)
-        self.actor = Actor(self.policy, self.tokenizer, self.sampler, self.parallel)
+        self.actor = Actor(self.policy, self.tokenizer, sampler=self.sampler, parallel=self.parallel)
         self.actor.max_steps = int(min(self._total_steps, sys.maxsize))
-        self.learner = Learner(config, self.policy, self.reference, self.parallel, self.sampler.mismatch_cap)
+        self.learner = Learner(
+            config, self.policy, self.reference, parallel=self.parallel, mismatch_cap=self.sampler.mismatch_cap
+        )
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return make_optimizer(self.policy, self.config.optimizer, may_fuse=self.parallel.may_fuse_optimizer)
@@ -230,17 +243,19 @@ class MaxEntGRPO(LightningModule):
         self.sampler.close()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        state = {"progress": self._progress.state_dict(), "controls": self.controls.state_dict()}
+        state: dict[str, Any] = {"progress": self._progress.state_dict(), "controls": self.controls.state_dict()}
         if self.reference is not None and self.config.uses_ema:  # any other is loaded from its source again
             state["reference"] = dict(self.parallel.reference_state(self.reference))
-        checkpoint[_STATE_KEY] = {"version": _STATE_VERSION, **state}
+        if self.config.policy.lora and not self.parallel.is_sharded:
+            state["base_sample"] = drop_frozen(self, checkpoint["state_dict"])
+        checkpoint[_STATE_KEY] = versioned(state)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require(_STATE_KEY in checkpoint, "This checkpoint is not one of a MaxEntGRPO run.")
         state = checkpoint[_STATE_KEY]
-        require(
-            state["version"] <= _STATE_VERSION, "This checkpoint is from a later release. Upgrade maxent-lightning."
-        )
+        check_version(state)
+        if "base_sample" in state:
+            restore_frozen(self, checkpoint["state_dict"], state["base_sample"])
         self._progress = Progress.from_state_dict(state["progress"])
         if not self.config.control.reset_on_resume:
             self.controls.load_state_dict(state["controls"])

@@ -20,7 +20,7 @@ class Prompt:
     stop: tuple[str, ...] = ()
     """Stop strings that the template implies, used unless the run configures its own."""
     end_ids: tuple[int, ...] = ()
-    """The token that closes a turn in this template, where the model's own files may not know it."""
+    """The tokens that close a turn, which the model's own files may not call an end."""
 
 
 @dataclass(frozen=True)
@@ -82,3 +82,8 @@ class Coefficients:
     alpha: float = 0.0
     beta: float = 0.0
     tau: float = 0.0
+
+
+def content_text(content: str | list[dict[str, Any]]) -> str:
+    """A prompt's content, for people to read."""
+    return content if isinstance(content, str) else "\n".join(f"{each['role']}: {each['content']}" for each in content)

@@ -9,7 +9,7 @@ import maxent_lightning
 
 PACKAGE = Path(maxent_lightning.__file__).parent
 LAYERS = [
-    {"errors", "rollout", "boxes", "config", "timing"},
+    {"errors", "rollout", "boxes", "config", "formats", "timing"},
     {"tasks"},
     {"rewards", "objectives", "control", "policy", "data", "publishing"},
     {"parallel", "recipes"},
@@ -20,7 +20,18 @@ LAYERS = [
     {"cli"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-WITHOUT_TORCH = {"errors", "rollout", "boxes", "config", "tasks", "rewards", "control", "recipes", "reporting"}
+WITHOUT_TORCH = {
+    "errors",
+    "rollout",
+    "boxes",
+    "config",
+    "formats",
+    "tasks",
+    "rewards",
+    "control",
+    "recipes",
+    "reporting",
+}
 WITHOUT_LIGHTNING = WITHOUT_TORCH | {"objectives", "policy", "learning"}
 
 

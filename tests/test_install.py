@@ -133,4 +133,4 @@ def test_a_missing_extra_is_named(command, model_dir, tmp_path, extra, flag):
     config, model = f"--config={CHECKOUT}/configs/quickstart.yaml", f"--model.policy.name_or_path={model_dir}"
     result = run(command, "fit", config, model, flag, cwd=tmp_path, check=False)
     assert result.returncode == 2 and "Traceback" not in result.stderr
-    assert f"maxent-lightning[{extra}]" in result.stderr or f"the {extra} extra" in result.stderr
+    assert f"pip install 'maxent-lightning[{extra}]'" in result.stderr

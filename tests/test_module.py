@@ -192,7 +192,7 @@ class TestReference:
         assert torch.equal(own.weights, untilted.weights)
 
     def test_it_can_trail_the_policy(self, model_dir):
-        ema = {"momentum": 0.75, "warmup_steps": 1, "interval": 2}
+        ema = {"momentum": 0.75, "warmup_steps": 1, "every_n_steps": 2}
         run = fit(model_dir, 2, objective={"beta": 0.1}, reference={"ema": ema})
         expected = initial_weights(model_dir).lerp(fit(model_dir, 1, objective={"beta": 0.1}).weights, 0.25)
         torch.testing.assert_close(flat(run.module.reference), expected, atol=1e-7, rtol=0)

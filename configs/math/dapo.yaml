@@ -16,5 +16,5 @@ model:
     functions: [math_accuracy, soft_overlong_punishment]
     overlong:
       in_tokens: true
-      max_len: 3000
+      max_length: 3000
       ramp: 600

@@ -12,6 +12,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from maxent_lightning.callbacks.evaluating.benchmarks import SUITE, Attempt, benchmark_sources
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
+from maxent_lightning.callbacks.evaluating.results import StepResults, results_folder
 from maxent_lightning.callbacks.evaluating.run import data_of
 from maxent_lightning.callbacks.evaluating.schedule import Schedule
 from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
@@ -23,7 +24,6 @@ from maxent_lightning.config.rewards import RewardConfig
 from maxent_lightning.errors import RunError, require
 from maxent_lightning.evaluation import terminal
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.results import StepResults, results_folder
 from maxent_lightning.rewards import RewardSet
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,9 @@ class BenchmarkSuite(ScheduledCallback):
         prompt = self._prompt_config(trainer)
         grader = "seed_paper_answer_tag_accuracy_math" if prompt.template == "r1" else "seed_paper_boxed_accuracy_math"
         rewards = RewardSet(self.rewards or RewardConfig([grader]))
-        sampled = GenerationConfig(self.samples or 1, self.max_completion_length, self.temperature, self.top_p)
+        sampled = GenerationConfig(
+            self.samples or 1, self.max_completion_length, temperature=self.temperature, top_p=self.top_p
+        )
         generations = [sampled.greedy(), sampled] if self.samples else [sampled.greedy()]
         self._drawings = [Drawing(each, rewards, self.batch_size, 0, self.context_length) for each in generations]
         schedules = {}

@@ -11,14 +11,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from rich.table import Table
 
-from maxent_lightning.callbacks.host import parallel_of
+from maxent_lightning.callbacks.host import on_first_rank
 from maxent_lightning.config.checks import at_least
-from maxent_lightning.errors import RunError, require
+from maxent_lightning.errors import require
 from maxent_lightning.evaluation.terminal import plain
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.objectives.loss import Targets
-from maxent_lightning.rollout import Group, Prompt
+from maxent_lightning.rollout import Group, content_text
+from maxent_lightning.storage import files
+from maxent_lightning.storage.layout import COMPLETIONS
 
-_VERSION = 1
 _DEFAULT_KEY = "rich_completions"
 Row = dict[str, Any]
 
@@ -75,8 +77,8 @@ class CompletionLog(Callback):
         if not (self._is_on and isinstance(outputs, Mapping) and "groups" in outputs):
             return
         self._rollouts += 1
-        if (self._rollouts - 1) % self.every_n_rollouts == 0:  # gathered, so that a failed write stops all ranks
-            parallel_of(pl_module).gather(lambda: self._log(trainer, outputs) if trainer.is_global_zero else None)
+        if (self._rollouts - 1) % self.every_n_rollouts == 0:
+            on_first_rank(pl_module, lambda: self._log(trainer, outputs))
 
     def _log(self, trainer: Trainer, outputs: Mapping[str, Any]) -> None:
         step = trainer.global_step
@@ -84,16 +86,17 @@ class CompletionLog(Callback):
         if self.num_to_print:
             _print(step, sorted(rows, key=lambda row: row["completion_index"])[: self.num_to_print])
         if self.to_files:
-            _write(Path(trainer.default_root_dir) / "rich_completions" / f"{self.key}_step_{step:06d}.json", rows)
+            _write(Path(trainer.default_root_dir) / COMPLETIONS / f"{self.key}_step_{step:06d}.json", rows)
         for logger in trainer.loggers:
             if self.to_wandb and isinstance(logger, WandbLogger):
                 kept = [row for row in rows if row["completion_index"] == 0 or not self.unique_prompts]
                 logger.log_table(self.key, step=step, **_as_table(kept))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": _VERSION, "rollouts": self._rollouts} if self._is_on else {}
+        return versioned({"rollouts": self._rollouts}) if self._is_on else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
         self._rollouts = state_dict["rollouts"]
 
 
@@ -111,7 +114,7 @@ def _rows(step: int, groups: Sequence[Group], targets: Targets) -> Iterator[Row]
                 "completion_index": index,
                 "group_size": len(weights),
                 "reward_rank_desc": None if reward is None else 1 + sum(other > reward for other in group.rewards),
-                "prompt": _as_text(group.prompt),
+                "prompt": content_text(group.prompt.content),
                 "completion": completion.text,
                 "reward_total": reward,
                 "advantage": advantages[at][index],
@@ -121,23 +124,15 @@ def _rows(step: int, groups: Sequence[Group], targets: Targets) -> Iterator[Row]
             } | {f"extra/{column}": value for column, value in grade.extras.items()}
 
 
-def _as_text(prompt: Prompt) -> str:
-    if isinstance(prompt.content, str):
-        return prompt.content
-    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt.content)
-
-
 def _as_table(rows: Sequence[Row]) -> dict[str, Any]:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     return {"columns": columns, "data": [[row.get(column) for column in columns] for row in rows]}
 
 
 def _write(path: Path, rows: Sequence[Row]) -> None:
-    try:
+    with files.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"version": _VERSION, **_as_table(rows)}, default=str) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise RunError(f"The completions cannot be written to {path}: {error}") from error
+    files.write_text(path, json.dumps(versioned(_as_table(rows)), default=str) + "\n")
 
 
 def _print(step: int, rows: Sequence[Row]) -> None:

@@ -9,7 +9,7 @@ from maxent_lightning.callbacks.host import Controlled, as_host, callbacks_of, o
 from maxent_lightning.errors import require
 from maxent_lightning.storage import files, run
 from maxent_lightning.storage.checkpoints import is_ours, verify
-from maxent_lightning.storage.metrics import METRICS
+from maxent_lightning.storage.layout import METRICS
 
 
 class RunWriter(Callback):

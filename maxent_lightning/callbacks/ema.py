@@ -12,7 +12,8 @@ from maxent_lightning.callbacks.saving import new_folder, write_model
 from maxent_lightning.config.checks import at_least, between
 from maxent_lightning.config.policy import EmaConfig
 from maxent_lightning.errors import require
-from maxent_lightning.storage.run import AVERAGED
+from maxent_lightning.formats import check_version, versioned
+from maxent_lightning.storage.layout import AVERAGED
 
 
 class WeightAverage(RunWriter):
@@ -20,19 +21,19 @@ class WeightAverage(RunWriter):
 
     Args:
         momentum: Share of the average that each update keeps.
-        interval: Optimizer steps between updates.
+        every_n_steps: Optimizer steps between updates.
         warmup_steps: Step of the first update. Until then the average is the initial model.
         submodule: The name of a model in the host, such as its reference, to move in place of a copy. A sharded host
             needs one, sharded like its `model`.
     """
 
     def __init__(
-        self, *, momentum: float = 0.995, interval: int = 10, warmup_steps: int = 100, submodule: str | None = None
+        self, *, momentum: float = 0.995, every_n_steps: int = 10, warmup_steps: int = 100, submodule: str | None = None
     ) -> None:
         between(0, 1, "WeightAverage", momentum=momentum)
-        at_least(1, "WeightAverage", interval=interval)
+        at_least(1, "WeightAverage", every_n_steps=every_n_steps)
         at_least(0, "WeightAverage", warmup_steps=warmup_steps)
-        self.schedule = EmaConfig(momentum=momentum, interval=interval, warmup_steps=warmup_steps)
+        self._schedule = EmaConfig(momentum=momentum, every_n_steps=every_n_steps, warmup_steps=warmup_steps)
         self.submodule = submodule
         self.average: nn.Module | None = None
         """The averaged model, from the start of training on."""
@@ -55,8 +56,8 @@ class WeightAverage(RunWriter):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         steps, self._step = range(self._step + 1, trainer.global_step + 1), trainer.global_step
-        if self.average is not None and any(map(self.schedule.is_due, steps)):
-            parallel_of(pl_module).blend(self.average, as_host(pl_module).model, 1 - self.schedule.momentum)
+        if self.average is not None and any(map(self._schedule.is_due, steps)):
+            parallel_of(pl_module).blend(self.average, as_host(pl_module).model, 1 - self._schedule.momentum)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not interrupted(trainer):
@@ -70,7 +71,8 @@ class WeightAverage(RunWriter):
 
     def state_dict(self) -> dict[str, Any]:
         """A submodule is saved with its host."""
-        return {} if self.submodule or self.average is None else {"version": 1, "weights": self.average.state_dict()}
+        return {} if self.submodule or self.average is None else versioned({"weights": self.average.state_dict()})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
         self._restored = state_dict["weights"]

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
+from maxent_lightning.callbacks.evaluating.results import StepResults, results_folder
 from maxent_lightning.callbacks.evaluating.run import data_of, run_of
 from maxent_lightning.callbacks.evaluating.schedule import Schedule
 from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
 from maxent_lightning.callbacks.evaluating.sets import (
     Sets,
-    as_sources,
     check_rewards,
     load_sets,
     longest_prompt,
@@ -23,20 +23,22 @@ from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.config.rewards import RewardConfig
+from maxent_lightning.data.sources import as_source_configs
 from maxent_lightning.errors import require
 from maxent_lightning.evaluation import terminal
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.results import StepResults, prompt_record, results_folder
+from maxent_lightning.evaluation.records import prompt_record
 from maxent_lightning.evaluation.tally import Tally
 from maxent_lightning.evaluation.tokens import score_tokens
 from maxent_lightning.rewards import RewardSet
+from maxent_lightning.storage.evaluations import VALIDATION_JOB
 
 if TYPE_CHECKING:
     from maxent_lightning.data.module import Sources
 else:  # The command line reads this annotation. Python callers may also pass one source, a data set or rows.
     Sources = list[SourceConfig | str]
 
-_SECTION, _JOB = "evaluation", "eval"
+_SECTION = "evaluation"
 _MOST_SAMPLES_BY_DEFAULT = 8
 
 
@@ -84,7 +86,7 @@ class Evaluation(ScheduledCallback):
         self.before_training, self.at_end, self.decoding = before_training, at_end, decoding
         self.samples, self.pass_at, self.temperature = samples, pass_at, temperature
         self.max_completion_length, self.generation, self.rewards = max_completion_length, generation, rewards
-        self.data, self.prompt = None if data is None else as_sources(data), prompt
+        self.data, self.prompt = None if data is None else as_source_configs(data), prompt
         self.batch_size, self.keep_text, self.seed = batch_size, keep_text, seed
         self._check_settings()
         self._sets: Sets = {}
@@ -120,7 +122,7 @@ class Evaluation(ScheduledCallback):
         self._check_sets(module, rewards, generation)
         drawings = [Drawing(each, rewards, self.batch_size, self.seed) for each in (generation, generation.greedy())]
         self._drawings = [each for each in drawings if self.decoding in (each.decoding, "both")]
-        return {_JOB: Schedule(self.before_training, at_end=self.at_end)}
+        return {VALIDATION_JOB: Schedule(self.before_training, at_end=self.at_end)}
 
     def _find_sets(self, trainer: Trainer, module: LightningModule) -> Sets:
         data, limit = data_of(trainer), trainer.limit_val_batches
@@ -200,7 +202,7 @@ class Evaluation(ScheduledCallback):
         scopes = {"": overall} | {f"{name}/": tally for name, tally in by_set.items()}
         kind = "greedy/" if drawing.decoding == "greedy" else ""
         return {
-            f"{_JOB}/{scope}{kind}{name}": value
+            f"{VALIDATION_JOB}/{scope}{kind}{name}": value
             for scope, tally in scopes.items()
             for name, value in tally.metrics().items()
         }
@@ -213,11 +215,11 @@ class Evaluation(ScheduledCallback):
     def _headline_names(self) -> list[str]:
         samples, k = self._drawings[0].generation.num_generations, self._ks(self._drawings[0])[-1]
         names = [f"mean_at_{samples}", f"pass_at_{k}", f"distinct_at_{samples}", f"coverage_at_{samples}"]
-        return [f"{_JOB}/{name}" for name in (*names, "greedy/pass_at_1")]
+        return [f"{VALIDATION_JOB}/{name}" for name in (*names, "greedy/pass_at_1")]
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_end(trainer, pl_module)
-        is_current = self._schedules and self._schedules[_JOB].last_step == trainer.global_step
+        is_current = self._schedules and self._schedules[VALIDATION_JOB].last_step == trainer.global_step
         if is_current and self._before and self._latest and trainer.is_global_zero:
             terminal.print_comparison(self._before, self._latest, trainer.global_step)
 

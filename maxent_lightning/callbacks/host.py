@@ -59,9 +59,7 @@ def parallel_of(module: LightningModule) -> Parallel:
 
 
 def on_first_rank(module: LightningModule, work: Callable[[], Value]) -> Value:
-    """Do the work on rank 0. Every rank waits for it, and gets its result or its error."""
-    parallel = parallel_of(module)
-    return cast(Value, parallel.gather(lambda: work() if parallel.rank == 0 else None)[0])
+    return parallel_of(module).on_first_rank(work)
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

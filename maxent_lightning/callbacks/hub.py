@@ -16,12 +16,13 @@ from maxent_lightning.callbacks.export import Export
 from maxent_lightning.callbacks.host import Controlled, as_host, callbacks_of, interrupted, on_first_rank
 from maxent_lightning.callbacks.saving import write_final_model
 from maxent_lightning.errors import RunError, UsageError, require
+from maxent_lightning.formats import versioned
 from maxent_lightning.storage import files
 from maxent_lightning.storage.card import model_card
 from maxent_lightning.storage.checkpoints import holds_adapter, model_entries
 from maxent_lightning.storage.export import copy_entries
 from maxent_lightning.storage.hub import LAST_CHECKPOINT, HubBranch
-from maxent_lightning.storage.run import FINAL, HUB_RECORD
+from maxent_lightning.storage.layout import FINAL, HUB_RECORD
 
 log = logging.getLogger(__name__)
 
@@ -59,20 +60,20 @@ class HubUpload(RunWriter):
                 validate_repo_id(repo_id)
             except HFValidationError as error:
                 raise UsageError(f"hub.repo_id must look like you/model, not {repo_id!r}.") from error
-        self.branch = None if repo_id is None else HubBranch(repo_id, revision, endpoint)
+        self._branch = None if repo_id is None else HubBranch(repo_id, revision, endpoint)
         self.strategy, self.private, self.overwrite = strategy, private, overwrite
         self._in_flight: Future[None] | None = None
         self._final: Path | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._final = None
-        if stage == "fit" and (branch := self.branch):
+        if stage == "fit" and (branch := self._branch):
             require(not branch.repo_id.startswith("YOUR_"), f"hub.repo_id is still the placeholder {branch.repo_id}.")
             super().setup(trainer, pl_module, stage)
-            self.branch = on_first_rank(pl_module, lambda: self._open(trainer, branch))
+            self._branch = on_first_rank(pl_module, lambda: self._open(trainer, branch))
 
     def on_checkpoint_written(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
-        if self.branch and self.strategy != "end" and trainer.is_global_zero:
+        if self._branch and self.strategy != "end" and trainer.is_global_zero:
             self._wait()
             staged = self._stage(trainer, module, folder, with_state=self.strategy == "checkpoint")
             pool = ThreadPoolExecutor(1)
@@ -80,7 +81,7 @@ class HubUpload(RunWriter):
             pool.shutdown(wait=False)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.branch or interrupted(trainer):
+        if not self._branch or interrupted(trainer):
             return
         self._final = run_directory(trainer) / FINAL
         if not any(isinstance(each, Export) and each.enabled for each in callbacks_of(trainer)):
@@ -101,7 +102,7 @@ class HubUpload(RunWriter):
         except RunError as error:
             raise RunError(f"{error} Training is done, and --ckpt_path last tries the upload again.") from error
         files.remove_unfinished_folders(run_directory(trainer))
-        print(f"Uploaded to {self.branch}")
+        print(f"Uploaded to {self._branch}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._in_flight = None  # it goes on in its thread, for which the process waits
@@ -110,23 +111,26 @@ class HubUpload(RunWriter):
         branch = branch.create(private=self.private)
         source = resumed_from(trainer)
         runs = [*([] if replaces_run(trainer) else [run_directory(trainer)]), *([source.parent] if source else [])]
-        records = [files.read_json(run / HUB_RECORD) for run in runs if (run / HUB_RECORD).exists()]
+        records = [files.read_versioned(run / HUB_RECORD) for run in runs if (run / HUB_RECORD).exists()]
+        is_own = any((each["repo_id"], each["revision"]) == (branch.repo_id, branch.revision) for each in records)
         require(
-            self.overwrite or _record(branch) in records or not branch.holds_model(),
+            self.overwrite or is_own or not branch.holds_model(),
             f"{branch} already holds a model. Choose another hub.revision, or set hub.overwrite to true.",
         )
         return branch
 
     def _stage(self, trainer: Trainer, module: LightningModule, folder: Path, *, with_state: bool = False) -> Path:
         """Link the files to upload into a folder of their own, where pruning does not reach them."""
-        assert self.branch
+        assert self._branch
         run = run_directory(trainer)
-        files.write_json(run / HUB_RECORD, _record(self.branch))
+        files.write_json(
+            run / HUB_RECORD, versioned({"repo_id": self._branch.repo_id, "revision": self._branch.revision})
+        )
         files.begin_folder(run / "upload")
         staged = files.unfinished(run / "upload")
         card = model_card(
-            self.branch.repo_id,
-            self.branch.revision,
+            self._branch.repo_id,
+            self._branch.revision,
             base_model=as_host(module).model.name_or_path or "",
             is_adapter=holds_adapter(folder),
             step=trainer.global_step,
@@ -141,9 +145,9 @@ class HubUpload(RunWriter):
         return staged
 
     def _upload(self, staged: Path, message: str) -> None:
-        assert self.branch
+        assert self._branch
         try:
-            self.branch.commit(staged, message)
+            self._branch.commit(staged, message)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
 
@@ -154,11 +158,6 @@ class HubUpload(RunWriter):
                 upload.result()
         except RunError as error:
             log.warning("A checkpoint was not uploaded. %s", error)
-
-
-def _record(branch: HubBranch) -> dict[str, object]:
-    """What a run's directory keeps to show that the model on this branch is its own."""
-    return {"format_version": 1, "repo_id": branch.repo_id, "revision": branch.revision}
 
 
 def _link(source: str | Path, target: str | Path) -> None:

@@ -11,8 +11,10 @@ from lightning.pytorch.loggers import Logger
 
 from maxent_lightning.callbacks.directory import RunWriter, resumed_from, run_directory
 from maxent_lightning.callbacks.host import interrupted
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.storage.checkpoints import is_ours
-from maxent_lightning.storage.metrics import METRICS, MetricsTable
+from maxent_lightning.storage.layout import METRICS
+from maxent_lightning.storage.metrics import MetricsTable
 
 
 class MetricsFile(RunWriter):
@@ -53,10 +55,12 @@ class MetricsFile(RunWriter):
         is_batch_ending = trainer.training and batches.ready == batches.processed > batches.completed  # type: ignore[attr-defined]
         if is_batch_ending and connector.should_update_logs and (waiting := connector.metrics["log"]):
             self._record(trainer, {"epoch": trainer.current_epoch} | {name: float(v) for name, v in waiting.items()})
-        checkpoint[self.state_key] = {"version": 1, "csv": self.table.to_csv()}
+        checkpoint[self.state_key] = versioned({"csv": self.table.to_csv()})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.table = MetricsTable(checkpoint.get(self.state_key, {}).get("csv", ""))
+        state = checkpoint.get(self.state_key, versioned({"csv": ""}))
+        check_version(state)
+        self.table = MetricsTable(state["csv"])
 
     def _record(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         # A stop makes Lightning log out of turn, which would leave a row that an unbroken run lacks.

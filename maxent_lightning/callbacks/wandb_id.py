@@ -1,14 +1,14 @@
 """A resumed run goes on in the same Weights & Biases run."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 
-_VERSION = 1
-_FILE = "wandb_id.json"
+from maxent_lightning.formats import check_version, versioned
+from maxent_lightning.storage import files
+from maxent_lightning.storage.layout import WANDB_ID
 
 
 class KeepWandbId(Callback):
@@ -26,12 +26,14 @@ class KeepWandbId(Callback):
         Lightning starts its loggers before it reads a checkpoint or calls any hook. Without this call, that leaves an
         empty run behind, which is closed as soon as the checkpoint names the right one.
         """
-        path = Path(trainer.default_root_dir) / _FILE
+        path = Path(trainer.default_root_dir) / WANDB_ID
         if (logger := _unnamed_logger(trainer)) and path.is_file():
-            _name(logger, json.loads(path.read_text(encoding="utf-8"))["id"])
+            _name(logger, files.read_versioned(path)["id"])
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         state, logger = checkpoint.get("callbacks", {}).get(self.state_key), _unnamed_logger(trainer)
+        if state:
+            check_version(state)
         if state and logger and logger.experiment.id != state["id"]:
             logger.experiment.finish()
             logger._experiment = None
@@ -45,11 +47,10 @@ class KeepWandbId(Callback):
         if self._id is not None:
             folder = Path(trainer.default_root_dir)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / f".{_FILE}").write_text(json.dumps(self.state_dict()) + "\n", encoding="utf-8")
-            (folder / f".{_FILE}").replace(folder / _FILE)
+            files.write_json(folder / WANDB_ID, self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._id is None else {"version": _VERSION, "id": self._id}
+        return {} if self._id is None else versioned({"id": self._id})
 
 
 def _logger(trainer: Trainer) -> WandbLogger | None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from maxent_lightning.errors import RunError, UsageError
+from maxent_lightning.errors import RunError, UsageError, missing_extra
 
 _UNKNOWN_KEY = re.compile(
     r"unrecognized arguments: --([\w.]+)"
@@ -39,14 +39,14 @@ def short_errors() -> Iterator[None]:
     try:
         yield
     except (argparse.ArgumentError, MisconfigurationException) as error:
-        raise UsageError(_missing_extra(str(error)) or str(error)) from error
+        raise UsageError(_extra_to_install(str(error)) or str(error)) from error
     except ModuleNotFoundError as error:
-        raise UsageError(_missing_extra(str(error)) or f"A package is missing: {error}") from error
+        raise UsageError(_extra_to_install(str(error)) or f"A package is missing: {error}") from error
     except ValueError as error:
         if isinstance(error.__cause__, UsageError):  # jsonargparse wraps what the check of an optional group raises
             raise error.__cause__ from None
         if problem := _class_problem(str(error)):
-            raise UsageError(_missing_extra(problem) or problem) from error
+            raise UsageError(_extra_to_install(problem) or problem) from error
         raise
     except RunError:
         raise
@@ -67,10 +67,10 @@ def _class_problem(message: str) -> str | None:
     return f"{found[1]}: {found[2]}" if found else None
 
 
-def _missing_extra(message: str) -> str | None:
+def _extra_to_install(message: str) -> str | None:
     for extra in _EXTRAS:
         if re.search(rf"pip install -U .?{extra}|No module named '{extra}'", message):
-            return f"This run needs the {extra} extra. Install it with: pip install 'maxent-lightning[{extra}]'"
+            return missing_extra("This run", extra)
     return None
 
 

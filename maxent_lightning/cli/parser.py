@@ -1,17 +1,23 @@
 """LightningCLI's parser, with the checks on config files that it lacks."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from inspect import signature
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import jsonargparse
 import yaml
 from jsonargparse import Namespace
+from jsonargparse._typehints import ActionTypeHint
 from lightning.pytorch.cli import LightningArgumentParser
 
 from maxent_lightning.config.yaml_files import read_yaml, walk
-from maxent_lightning.errors import require
+from maxent_lightning.errors import UsageError, require
 
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?0[0-9_]+|.*:.*")
@@ -34,9 +40,13 @@ class Parser(LightningArgumentParser):
     def refuse_missing_values(self, config: Namespace) -> None:
         """jsonargparse lets `key:` with nothing after it pass for any type, and a switch would then be off."""
         defaults = self.get_defaults()
-        for key, value in config.items():
-            if value is None and defaults.get(key) is not None:
-                require(self._takes_null(key), f"{key} has no value. Give it one, or remove it to get the default.")
+        nulls = [key for key, value in config.items() if value is None and defaults.get(key) is not None]
+        missing = [key for key in nulls if not self._takes_null(key)]
+        for action in self._actions:
+            if isinstance(action, ActionTypeHint) and (value := config.get(action.dest)) is not None:
+                missing += _nulls_inside(value, action._typehint, action.dest)
+        for key in missing:
+            raise UsageError(f"{key} has no value. Give it one, or remove it to get the default.")
 
     def _takes_null(self, key: str) -> bool:
         try:
@@ -44,3 +54,21 @@ class Parser(LightningArgumentParser):
         except TypeError:
             return False
         return key not in (self.groups or {})
+
+
+def _nulls_inside(value: Any, hint: Any, key: str) -> Iterator[str]:
+    """The nulls that their types rule out, in what has no defaults: optional groups, lists and our own classes."""
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    if value is None and not {NoneType, Any} & set(options):
+        yield key
+    elif isinstance(value, list):
+        for item_hint in (get_args(each)[0] for each in options if get_origin(each) is list):
+            for index, item in enumerate(value):
+                yield from _nulls_inside(item, item_hint, f"{key}.{index}")
+    elif isinstance(value, Namespace | dict):
+        kind = next(filter(is_dataclass, options), None)
+        if str(value.get("class_path")).startswith("maxent_lightning."):
+            kind, value = resolve_name(value["class_path"]), value.get("init_args", {})
+        for name, parameter in signature(kind).parameters.items() if kind else ():
+            if name in value:
+                yield from _nulls_inside(value[name], parameter.annotation, f"{key}.{name}")

@@ -8,7 +8,7 @@ from maxent_lightning.errors import require
 _SECTION = "model.control"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdaptiveAlphaConfig:
     """Scale alpha by how far the previous step's KL was from a threshold."""
 
@@ -39,7 +39,7 @@ class AdaptiveAlphaConfig:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TargetEntropyConfig:
     """Steer alpha so that the mean token entropy follows a target. Give either nats or fraction."""
 
@@ -67,7 +67,7 @@ class TargetEntropyConfig:
         require((self.final_target is None) == (not self.horizon), f"{section}: set final_target and horizon together.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TauControlConfig:
     """Steer tau so that the entropy of the listwise target weights follows a target."""
 
@@ -94,7 +94,7 @@ class TauControlConfig:
         require((self.final_target is None) == (not self.horizon), f"{section}: set final_target and horizon together.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BetaControlConfig:
     """Steer beta, by multiplying it, so that the KL follows a target."""
 
@@ -109,7 +109,7 @@ class BetaControlConfig:
         above(0, f"{_SECTION}.beta", kl_target=self.kl_target, horizon=self.horizon, step_size=self.step_size)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MetaControlConfig:
     """Steer tau and beta by adding to them, in place of their own controllers."""
 
@@ -121,13 +121,15 @@ class MetaControlConfig:
     """KL per token to aim at."""
     beta_grad_clip: float | None = None
     """Bound on KL minus its target."""
-    interval: int = 1
+    every_n_steps: int = 1
     """Steps between updates."""
 
     def __post_init__(self) -> None:
         section = f"{_SECTION}.meta"
         at_least(0, section, tau_learning_rate=self.tau_learning_rate, beta_learning_rate=self.beta_learning_rate)
-        above(0, section, kl_target=self.kl_target, beta_grad_clip=self.beta_grad_clip, interval=self.interval)
+        above(
+            0, section, kl_target=self.kl_target, beta_grad_clip=self.beta_grad_clip, every_n_steps=self.every_n_steps
+        )
         if self.beta_learning_rate:
             require(self.kl_target, f"{section}.beta_learning_rate needs a kl_target.")
         else:
@@ -135,7 +137,7 @@ class MetaControlConfig:
             unused(self, section, ["kl_target", "beta_grad_clip"], "while beta_learning_rate is 0")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ControlConfig:
     """The controllers. All are off by default."""
 

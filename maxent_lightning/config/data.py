@@ -1,8 +1,9 @@
 """Where prompts come from, how they are written out, and in what order they arrive."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from maxent_lightning.config.checks import known_names
 from maxent_lightning.errors import require
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class SourceConfig:
     source: Location | None = None
     """A file (.jsonl, .json, .csv, .tsv, .parquet), a saved directory, a Hub id, a built-in task (multiples,
     countdown, graph_coloring) or a preset (aime24, aime25, amc, math_500, minerva, olympiad_bench)."""
+    _: KW_ONLY
     name: str | None = None
     """What metrics and messages call this set. By default the last part of `source`."""
     config: str | None = None
@@ -61,6 +63,7 @@ class PromptConfig:
     template: Literal["auto", "chat", "no", "qwen_math", "qwen_boxed", "r1", False] = "auto"
     """`chat` is the tokenizer's chat template and `no` the bare question. `auto` is `chat` if there is a chat
     template, else `no`. The others are fixed texts around the question."""
+    _: KW_ONLY
     system_prompt: str | None = None
     """The system message of chats that have none. An empty one replaces the chat template's default message."""
     chat_template: str | None = None
@@ -75,19 +78,11 @@ class PromptConfig:
     def __post_init__(self) -> None:
         if self.template is False:  # YAML reads an unquoted `no` as false.
             object.__setattr__(self, "template", "no")
-        templates = ("auto", "chat", "no", "qwen_math", "qwen_boxed", "r1")
-        require(
-            self.template in templates,
-            f"data.prompt.template must be one of {', '.join(templates)}; got {self.template!r}.",
-        )
+        known_names(self, "data.prompt")
         require(self.max_length >= 1, f"data.prompt.max_length must be at least 1; got {self.max_length}.")
-        require(
-            self.overlong in ("drop", "keep_end", "error"),
-            f"data.prompt.overlong must be drop, keep_end or error; got {self.overlong!r}.",
-        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoaderConfig:
     """How training prompts are dealt into rollouts."""
 

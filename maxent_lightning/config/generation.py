@@ -1,6 +1,6 @@
 """The distribution that completions are drawn from, whichever sampler draws them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from maxent_lightning.config.checks import above, at_least, between
 from maxent_lightning.errors import require
@@ -14,6 +14,7 @@ class GenerationConfig:
     """Completions per prompt: the size of a group."""
     max_completion_length: int = 256
     """Most tokens in a completion."""
+    _: KW_ONLY
     temperature: float = 1.0
     """Divides the logits, for sampling and for training alike."""
     top_p: float = 1.0

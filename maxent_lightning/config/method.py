@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from maxent_lightning.config.checks import unused
@@ -22,6 +22,7 @@ class MethodConfig:
     """Every group of the `model:` section, checked against each other."""
 
     policy: PolicyConfig
+    _: KW_ONLY
     generation: GenerationConfig = field(default_factory=GenerationConfig)
     rewards: RewardConfig = field(default_factory=RewardConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)

@@ -1,6 +1,6 @@
 """What is optimised. docs/objectives.md has the formulas."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from maxent_lightning.config.checks import above, at_least, below, between, known_names, unused
@@ -11,7 +11,7 @@ _SECTION = "model.objective"
 _DR_GRPO = ("grpo", "dr_grpo", False, None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClipConfig:
     """Bounds on the ratio of the current to the old probability."""
 
@@ -32,7 +32,7 @@ class ClipConfig:
         return 1 - self.low, 1 + (self.low if self.high is None else self.high)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ListwiseConfig:
     """The target weights and the loss of maxent_listwise."""
 
@@ -64,7 +64,7 @@ class ListwiseConfig:
             unused(self, section, ["clip_baseline", "clip_range"], "while clip_coef is 0")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SeedGrpoConfig:
     """SEED-GRPO: shrink the advantages of a group whose answers disagree."""
 
@@ -79,7 +79,7 @@ class SeedGrpoConfig:
         at_least(0, f"{_SECTION}.seed_grpo", alpha=self.alpha)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class XdrConfig:
     """xDr.GRPO: weigh a group's completions by a softmax of their utilities."""
 
@@ -99,6 +99,7 @@ class ObjectiveConfig:
 
     name: Literal["grpo", "grpo_entropy_bonus", "maxent_entropy", "maxent_listwise"] = "maxent_entropy"
     """Which objective. maxent_entropy with alpha 0 is grpo."""
+    _: KW_ONLY
     alpha: float = 0.0
     """Weight of the entropy term of maxent_entropy."""
     beta: float = 0.0

@@ -1,7 +1,7 @@
 """How a rollout becomes optimizer steps."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from maxent_lightning.config.checks import above, at_least, below, between, known_names, unused
@@ -14,6 +14,7 @@ class UpdateConfig:
     micro_batch_tokens: int = 2048
     """Tokens per forward and backward pass on one device. It sets the memory needed and never changes the update.
     A longer completion gets a pass of its own."""
+    _: KW_ONLY
     updates_per_rollout: int = 1
     """Split each rollout into this many optimizer steps."""
     passes_per_rollout: int = 1
@@ -44,6 +45,7 @@ class OptimizerConfig:
     """Peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
     """What the rate does after the warm-up; linear and cosine fall to 0 at the last step."""
+    _: KW_ONLY
     warmup_steps: int = 0
     """Steps over which the rate rises from 0."""
     warmup_ratio: float = 0.0

@@ -1,13 +1,13 @@
 """The model that is trained, and the one that it is compared with."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from maxent_lightning.config.checks import above, at_least, between, known_names, unused
+from maxent_lightning.config.checks import above, at_least, between, expand_home, known_names, unused
 from maxent_lightning.errors import require
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoraConfig:
     """Train low-rank adapters and leave the base weights as they are."""
 
@@ -21,6 +21,7 @@ class LoraConfig:
     """Folder or Hub id of a trained adapter to continue from. It brings its own rank, alpha and target modules."""
 
     def __post_init__(self) -> None:
+        expand_home(self, "adapter")
         above(0, "model.policy.lora", rank=self.rank, alpha=self.alpha)
         if self.adapter is not None:
             unused(self, "model.policy.lora", ["rank", "alpha", "target_modules"], "with a trained adapter")
@@ -32,6 +33,7 @@ class PolicyConfig:
 
     name_or_path: str
     """Hub id or folder of the model and its tokenizer."""
+    _: KW_ONLY
     revision: str | None = None
     """Branch, tag or commit on the Hub."""
     trust_remote_code: bool = False
@@ -51,6 +53,7 @@ class PolicyConfig:
 
     def __post_init__(self) -> None:
         known_names(self, "model.policy")
+        expand_home(self, "name_or_path")
         require(self.name_or_path, "model.policy.name_or_path is empty.")
         require(
             self.dtype != "float16" or self.lora,
@@ -58,7 +61,7 @@ class PolicyConfig:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EmaConfig:
     """Let the reference trail the policy as an exponential moving average."""
 
@@ -66,7 +69,7 @@ class EmaConfig:
     """Null means on for maxent_listwise and for an alpha above 0, whenever the reference is a second model."""
     momentum: float = 0.995
     """Share of the reference that each update keeps."""
-    interval: int = 10
+    every_n_steps: int = 10
     """Steps between updates."""
     warmup_steps: int = 100
     """Step of the first update."""
@@ -74,21 +77,21 @@ class EmaConfig:
     def __post_init__(self) -> None:
         section = "model.reference.ema"
         between(0, 1, section, momentum=self.momentum)
-        at_least(1, section, interval=self.interval)
+        at_least(1, section, every_n_steps=self.every_n_steps)
         at_least(0, section, warmup_steps=self.warmup_steps)
         if self.enabled is False:
-            unused(self, section, ["momentum", "interval", "warmup_steps"], "when enabled is false")
+            unused(self, section, ["momentum", "every_n_steps", "warmup_steps"], "when enabled is false")
 
     def is_due(self, step: int) -> bool:
         """Whether to update once `step` optimizer steps are complete."""
-        return step >= max(1, self.warmup_steps) and (step - self.warmup_steps) % self.interval == 0
+        return step >= max(1, self.warmup_steps) and (step - self.warmup_steps) % self.every_n_steps == 0
 
     @property
     def is_requested(self) -> bool:
         return self.enabled is not False and self != EmaConfig()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReferenceConfig:
     """What KL is measured against. Nothing is loaded unless beta or a controller needs it."""
 
@@ -103,5 +106,6 @@ class ReferenceConfig:
 
     def __post_init__(self) -> None:
         known_names(self, "model.reference")
+        expand_home(self, "name_or_path")
         if self.source == "policy":
             unused(self, "model.reference", ["name_or_path", "revision"], "when source is policy")

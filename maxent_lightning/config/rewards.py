@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, field
+from dataclasses import KW_ONLY, astuple, dataclass, field
 from types import FunctionType
 from typing import Any
 
 from maxent_lightning.errors import require
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GraderConfig:
     """The maths grader behind `math_accuracy` and the two `seed_paper_*` rewards."""
 
@@ -28,7 +28,7 @@ class GraderConfig:
         require(self.memory_mb >= 256, f"rewards.grader.memory_mb must be at least 256, not {self.memory_mb}.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CodeConfig:
     """The unit tests behind `python_unit_tests` and `binary_code`."""
 
@@ -50,27 +50,27 @@ class CodeConfig:
         require(self.output_mb >= 1, f"rewards.code.output_mb must be at least 1, not {self.output_mb}.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CosineConfig:
     """The `cosine` reward, which moves from one value to another as a completion grows."""
 
     min_value_wrong: float = 0.0
     """For a wrong answer of length 0."""
     max_value_wrong: float = -0.5
-    """For a wrong answer of `max_len` characters or more."""
+    """For a wrong answer of `max_length` characters or more."""
     min_value_correct: float = 0.5
-    """For a correct answer of `max_len` characters or more."""
+    """For a correct answer of `max_length` characters or more."""
     max_value_correct: float = 1.0
     """For a correct answer of length 0."""
-    max_len: int = 1000
+    max_length: int = 1000
     """The full length, in characters."""
 
     def __post_init__(self) -> None:
         require(all(map(math.isfinite, astuple(self))), "The values of rewards.cosine must be finite.")
-        require(self.max_len >= 1, f"rewards.cosine.max_len must be at least 1, not {self.max_len}.")
+        require(self.max_length >= 1, f"rewards.cosine.max_length must be at least 1, not {self.max_length}.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RepetitionConfig:
     """The `repetition_penalty` reward."""
 
@@ -84,21 +84,21 @@ class RepetitionConfig:
         require(-math.inf < self.max_penalty <= 0, "rewards.repetition.max_penalty must be finite and at most 0.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OverlongConfig:
     """The `soft_overlong_punishment` reward of DAPO (Yu et al. 2025)."""
 
-    max_len: int = 16384
+    max_length: int = 16384
     """The length at which the penalty reaches -1. It does not limit sampling."""
     ramp: int = 4096
-    """How long before `max_len` the penalty starts."""
+    """How long before `max_length` the penalty starts."""
     in_tokens: bool = False
     """Measure length in tokens, as DAPO does, and not in characters."""
 
     def __post_init__(self) -> None:
         require(
-            1 <= self.ramp <= self.max_len,
-            f"rewards.overlong.ramp ({self.ramp}) must be between 1 and rewards.overlong.max_len ({self.max_len}).",
+            1 <= self.ramp <= self.max_length,
+            f"rewards.overlong.ramp ({self.ramp}) must be from 1 to rewards.overlong.max_length ({self.max_length}).",
         )
 
 
@@ -119,6 +119,7 @@ class RewardConfig:
 
     functions: list[str | Callable[..., Any]] = field(default_factory=lambda: ["math_accuracy"])
     """Built-in names, import paths (`module.function`, also from the working directory) or Python callables."""
+    _: KW_ONLY
     weights: list[float] | None = None
     """One for each function; by default all are 1."""
     correct_by: str | None = None

@@ -1,6 +1,9 @@
-"""What the name of a data source can mean, short of reading it."""
+"""What the name of a data source or a model can mean, short of reading it."""
 
 import re
+
+MODEL_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+"""On the Hub, where the oldest models have no owner."""
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

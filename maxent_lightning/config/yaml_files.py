@@ -17,7 +17,7 @@ MAX_KEY = 200  # characters
 MAX_VALUES = 20_000
 MAX_CHARACTERS = 1_000_000
 _TOO_DEEP = f"is nested too deeply: more than {MAX_NESTING} levels."
-_PROSE = ("system_prompt", "prefill", "question_template", "chat_template")
+PROSE = ("system_prompt", "prefill", "question_template", "chat_template")
 
 
 def read_yaml(path: Path) -> yaml.MappingNode:
@@ -86,7 +86,7 @@ def _lost_text(name: str, node: yaml.Node) -> str | None:
         return "is in double quotes, where a backslash escapes the next letter. Use single quotes, as in '\\boxed{}'"
     end = node.end_mark
     rest_of_line = (end.buffer or "")[end.pointer : end.pointer + 80]
-    if name.endswith(_PROSE) and node.style is None and re.match(r" +#\S", rest_of_line):
+    if name.endswith(PROSE) and node.style is None and re.match(r" +#\S", rest_of_line):
         return "is cut off by a #, which starts a comment. Put the text in single quotes"
     return None
 

@@ -17,40 +17,40 @@ from maxent_lightning.rollout import Coefficients
 class Controls:
     """Holds the current alpha, beta and tau. `warmup_steps` is the length of the learning rate's warm-up."""
 
-    def __init__(self, objective: ObjectiveConfig, config: ControlConfig, warmup_steps: int = 0) -> None:
+    def __init__(self, objective: ObjectiveConfig, config: ControlConfig, *, warmup_steps: int = 0) -> None:
         self.coefficients = Coefficients(alpha=objective.alpha, beta=objective.beta, tau=objective.listwise.tau)
-        self.controllers: dict[str, Controller] = {}
+        self._controllers: dict[str, Controller] = {}
         if config.adaptive_alpha:
-            self.controllers["adaptive_alpha"] = AdaptiveAlpha(config.adaptive_alpha, objective.alpha)
+            self._controllers["adaptive_alpha"] = AdaptiveAlpha(config.adaptive_alpha, objective.alpha)
         if config.target_entropy:
-            self.controllers["target_entropy"] = TargetEntropy(config.target_entropy, objective.alpha)
+            self._controllers["target_entropy"] = TargetEntropy(config.target_entropy, objective.alpha)
         if config.meta:
-            self.controllers["meta"] = MetaController(config.meta, config.tau)
+            self._controllers["meta"] = MetaController(config.meta, config.tau)
         elif config.tau:
-            self.controllers["tau"] = TauController(config.tau, warmup_steps)
+            self._controllers["tau"] = TauController(config.tau, warmup_steps)
         if config.beta:
-            self.controllers["beta"] = BetaController(config.beta)
+            self._controllers["beta"] = BetaController(config.beta)
         steers_beta = config.beta or (config.meta and config.meta.beta_learning_rate)
         steered = {"alpha": config.adaptive_alpha or config.target_entropy, "beta": steers_beta, "tau": config.tau}
-        self.steered = [name for name, controller in steered.items() if controller]
+        self._steered = [name for name, controller in steered.items() if controller]
 
     def update(self, measured: Measurements) -> None:
-        for controller in self.controllers.values():
+        for controller in self._controllers.values():
             self.coefficients = controller.update(self.coefficients, measured)
 
     def metrics(self) -> dict[str, float]:
         """The coefficients of the coming step, and the controllers' state that led to them."""
         now = self.coefficients
-        states = {name: value for each in self.controllers.values() for name, value in each.state.items()}
+        states = {name: value for each in self._controllers.values() for name, value in each.state.items()}
         return {"maxent/alpha": now.alpha, "beta": now.beta, "tau": now.tau, **states}
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: controller.state_dict() for name, controller in self.controllers.items()}
+        states = {name: controller.state_dict() for name, controller in self._controllers.items()}
         return {**asdict(self.coefficients), "controllers": states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what the controllers steer. A coefficient that none of them steers stays as it is configured."""
-        self.coefficients = replace(self.coefficients, **{name: state[name] for name in self.steered if name in state})
+        self.coefficients = replace(self.coefficients, **{name: state[name] for name in self._steered if name in state})
         for name, controller_state in state.get("controllers", {}).items():
-            if name in self.controllers:
-                self.controllers[name].load_state_dict(controller_state)
+            if name in self._controllers:
+                self._controllers[name].load_state_dict(controller_state)

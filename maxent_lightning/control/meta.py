@@ -16,7 +16,7 @@ class MetaController(Controller):
 
     def update(self, coefficients: Coefficients, measured: Measurements) -> Coefficients:
         config, tau, beta = self.config, coefficients.tau, coefficients.beta
-        if measured.step % config.interval:
+        if measured.step % config.every_n_steps:
             return coefficients
         if self.tau_config and math.isfinite(measured.weight_entropy):
             error = self.state["meta/tau_grad"] = measured.weight_entropy - target_at(self.tau_config, measured.step)

@@ -29,11 +29,11 @@ Item = TypeVar("Item")
 
 
 def load_prompts(
-    source: "SourceConfig | Location", prompt_config: PromptConfig, tokenizer: "PreTrainedTokenizerBase"
+    source: "SourceConfig | Location", prompt: PromptConfig, tokenizer: "PreTrainedTokenizerBase"
 ) -> Sequence[Prompt]:
     """Read, check and tokenise one source. Of several splits, the default is the one for validation."""
     rows = Source(as_source_config(source), VALIDATION_SPLITS)
-    return PromptStore.write(read_prompts(rows, PromptFormat(prompt_config, tokenizer)))
+    return PromptStore.write(read_prompts(rows, PromptFormat(prompt, tokenizer)))
 
 
 def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:

@@ -16,7 +16,7 @@ from maxent_lightning.data.sources import (
     VALIDATION_SPLITS,
     Source,
     as_source_config,
-    is_row,
+    as_source_configs,
     source_name,
 )
 from maxent_lightning.data.steps import Host, TrainingSteps, ValidationStep
@@ -73,8 +73,8 @@ class PromptDataModule(LightningDataModule):
         """
         super().__init__()
         self._train = as_source_config(train)
-        self._mixture = _as_source_configs(mixture)
-        self._validation = None if validation is None else _as_source_configs(validation)
+        self._mixture = [] if mixture is None else as_source_configs(mixture)
+        self._validation = None if validation is None else as_source_configs(validation)
         self._test_split_size = test_split_size
         self._split_seed = split_seed
         self.prompt_config = prompt
@@ -201,10 +201,3 @@ class PromptDataModule(LightningDataModule):
         for source in sources:
             if (name := source_name(source.config)) not in self._validation_sets:
                 self._validation_sets[name] = PromptStore.write(read_prompts(source, self.prompt_format))
-
-
-def _as_source_configs(sources: Any) -> list[SourceConfig]:
-    if sources is None:
-        return []
-    is_several = isinstance(sources, list | tuple) and not any(map(is_row, sources))
-    return [as_source_config(source) for source in (sources if is_several else [sources])]

@@ -22,7 +22,7 @@ TRAINING_SPLITS = ("train",)
 VALIDATION_SPLITS = ("test", "validation")
 
 
-def is_row(item: object) -> bool:
+def _is_row(item: object) -> bool:
     """Whether an item of a list is a row of data rather than a source of its own."""
     return type(item) is dict and not _is_settings(item)
 
@@ -50,6 +50,12 @@ def as_source_config(source: Any) -> SourceConfig:
         prompt_column=config.prompt_column or prompt_column,
         answer_column=config.answer_column or "answer",
     )
+
+
+def as_source_configs(sources: Any) -> list[SourceConfig]:
+    """One source or several. A list of rows is one."""
+    is_several = isinstance(sources, list | tuple) and not any(map(_is_row, sources))
+    return [as_source_config(source) for source in (sources if is_several else [sources])]
 
 
 def source_name(config: SourceConfig) -> str:

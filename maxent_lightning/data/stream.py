@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from maxent_lightning.config.data import LoaderConfig
 from maxent_lightning.data.loading import in_batches
 from maxent_lightning.errors import require
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.rollout import Prompt
 
-_STATE_VERSION = 1
 _SHUFFLE_BLOCK = 1024  # prompts of a stream that are shuffled among themselves
 
 
@@ -108,10 +108,10 @@ class PromptStream:
         self._unfetched: Iterator[Prompt] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "pass": self.pass_index, "position": self._position, "size": self._size}
+        return versioned({"pass": self.pass_index, "position": self._position, "size": self._size})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        require(state["version"] == _STATE_VERSION, "The checkpoint's data position is from a newer maxent-lightning.")
+        check_version(state)
         before, now = ("a stream" if size is None else f"{size:,} prompts" for size in (state["size"], self._size))
         require(
             state["size"] == self._size,

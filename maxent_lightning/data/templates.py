@@ -38,7 +38,7 @@ _FIXED_TEMPLATES = {
 }
 
 
-def end_of_turn(tokenizer: "PreTrainedTokenizerBase", chat_template: str | None = None) -> int | None:
+def _end_of_turn(tokenizer: "PreTrainedTokenizerBase", chat_template: str | None = None) -> int | None:
     """The marker token with which a chat template, by default the tokenizer's, closes the assistant's turn."""
     if not (chat_template or tokenizer.chat_template):
         return None
@@ -128,12 +128,15 @@ class PromptFormat:
         return opening.group() if opening else ""
 
     def _end_ids(self) -> tuple[int, ...]:
-        """Of a template that is not the tokenizer's own. A fixed one closes each turn as it closes the user's."""
-        if self.template != "chat":
-            token = _leading_marker(self.tokenizer, _FIXED_TEMPLATES[self.template][1])
+        """How the template in use closes a turn, and how the tokenizer's own does, which the model has learnt.
+
+        A base model's files often name only the end of a document. A fixed template closes each turn as the user's.
+        """
+        if self.template == "chat":
+            in_use = _end_of_turn(self.tokenizer, self.config.chat_template)
         else:
-            token = end_of_turn(self.tokenizer, self.config.chat_template) if self.config.chat_template else None
-        return () if token is None else (token,)
+            in_use = _leading_marker(self.tokenizer, _FIXED_TEMPLATES[self.template][1])
+        return tuple(sorted(token for token in {in_use, _end_of_turn(self.tokenizer)} if token is not None))
 
     def _ids_added_at_start(self) -> list[int]:
         probe = self.tokenizer("a", return_special_tokens_mask=True)

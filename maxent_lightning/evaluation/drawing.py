@@ -37,7 +37,7 @@ class Drawing:
         for cap, places in places_by_cap.items():
             generation = replace(self.generation, max_completion_length=cap)
             chosen, in_set = [prompts[place] for place in places], [start + place for place in places]
-            part = actor.draw(chosen, generation, self.rewards, seed, step, places=in_set)
+            part = actor.draw(chosen, generation, self.rewards, seed=seed, step=step, places=in_set)
             groups.update(zip(places, part.groups, strict=True))
             drawn.extend(part)
         return replace(drawn, groups=[groups[place] for place in range(len(prompts))])

@@ -44,6 +44,7 @@ class Learner:
         config: MethodConfig,
         policy: Policy,
         reference: Policy | None = None,
+        *,
         parallel: Parallel | None = None,
         mismatch_cap: float = 2.0,
     ) -> None:

@@ -46,6 +46,10 @@ class Parallel:
         """What `compute` returns on each rank. If it raises on one, it raises on all, so that none is left waiting."""
         return [compute()]
 
+    def on_first_rank(self, compute: Callable[[], Value]) -> Value:
+        """Call `compute` on rank 0 alone. Every rank waits for it, and gets its result or its error."""
+        return self.gather(lambda: [compute()] if self.rank == 0 else [])[0][0]
+
     def using_shards(self) -> AbstractContextManager[None]:
         """Encloses, within `gather`, a call in which a sharded model makes collective calls of its own.
 

@@ -11,7 +11,7 @@ from maxent_lightning.policy.reference import load_reference
 
 
 def load_models(
-    config: MethodConfig, tokenizer: PreTrainedTokenizerBase, parallel: Parallel, seed: int
+    config: MethodConfig, tokenizer: PreTrainedTokenizerBase, *, parallel: Parallel, seed: int
 ) -> tuple[Policy, Policy | None]:
     """The policy and, if the method needs a second model, the reference. They are whole only in the host's memory."""
     parallel.prepare(config)

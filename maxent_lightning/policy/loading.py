@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,14 +17,21 @@ from huggingface_hub.errors import (
     OfflineModeIsEnabled,
     RepositoryNotFoundError,
 )
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from maxent_lightning.config.policy import PolicyConfig
+from maxent_lightning.config.source_names import MODEL_ID
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.policy.model import Policy
 
 log = logging.getLogger(__name__)
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def load_tokenizer(config: PolicyConfig, setting: str = "model.policy") -> PreTrainedTokenizerBase:
@@ -43,7 +49,11 @@ def load_tokenizer(config: PolicyConfig, setting: str = "model.policy") -> PreTr
 def context_length(config: PolicyConfig) -> int | None:
     """The longest sequence that the model can take, read without loading its weights."""
     with _reading(config, "model.policy") as options:
-        model_config = AutoConfig.from_pretrained(config.name_or_path, **options).get_text_config()
+        return context_of(AutoConfig.from_pretrained(config.name_or_path, **options))
+
+
+def context_of(whole_config: PreTrainedConfig) -> int | None:
+    model_config = whole_config.get_text_config()
     settings = model_config.to_dict()
     rope = settings.get("rope_parameters") or {}
     if rope.get("rope_type") == "longrope":
@@ -101,8 +111,7 @@ def _check_name(name: str, setting: str) -> None:
             f"{setting}: {name} holds no config.json. Name a model's folder, such as a run's final/.",
         )
     else:
-        require(not name.startswith("~"), f"{setting}: write {name} out in full, without the ~.")
-        require(_HUB_ID.fullmatch(name), f"{setting}: there is no folder {name}, and a Hub id reads owner/name.")
+        require(MODEL_ID.fullmatch(name), f"{setting}: there is no folder {name}, and a Hub id reads owner/name.")
 
 
 def _hub_is_unreachable(name: str) -> bool:

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from maxent_lightning.config.optimization import OptimizerConfig
-from maxent_lightning.errors import require
+from maxent_lightning.errors import missing_extra, require
 
 
 def check_optimizer(config: OptimizerConfig, total_steps: float) -> None:
     """Refuse, before a model is loaded, what the functions below could not do."""
     require(
         not config.implementation.endswith("8bit") or find_spec("bitsandbytes"),
-        f"model.optimizer.implementation {config.implementation} needs the bitsandbytes extra of this package.",
+        missing_extra(f"model.optimizer.implementation {config.implementation}", "bitsandbytes"),
     )
     require(
         math.isfinite(total_steps) or (config.schedule == "constant" and not config.warmup_ratio),

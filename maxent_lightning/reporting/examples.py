@@ -1,14 +1,18 @@
 """The same prompts' groups, early and late in training."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from maxent_lightning.formats import check_version
+from maxent_lightning.reporting.reading import read_records, reading
 from maxent_lightning.reporting.runs import Run
-from maxent_lightning.reporting.scores import read_records, reading
+from maxent_lightning.rollout import content_text
+from maxent_lightning.storage.evaluations import PROMPTS
 from maxent_lightning.storage.files import read_json
+from maxent_lightning.storage.layout import COMPLETIONS
 
 _MOST_PROMPTS = 8
 _MOST_COMPLETIONS = 16
@@ -52,7 +56,7 @@ def examples_of(run: Run) -> list[Example]:
     held_out = _held_out(run.evaluations)
     if any(len(each.groups) > 1 for each in held_out):
         return held_out
-    return _recurring(run.folder / "rich_completions") or held_out
+    return _recurring(run.folder / COMPLETIONS) or held_out
 
 
 def _held_out(evaluations: Mapping[int, Path]) -> list[Example]:
@@ -60,17 +64,17 @@ def _held_out(evaluations: Mapping[int, Path]) -> list[Example]:
         return []
     records = {step: _with_text(evaluations[step]) for step in sorted({min(evaluations), max(evaluations)})}
     last, examples = max(evaluations), []
-    with reading(evaluations[last] / "prompts.jsonl"):
+    with reading(evaluations[last] / PROMPTS):
         for key, record in list(records[last].items())[:_MOST_PROMPTS]:
             groups = [_evaluated_group(step, each[key]) for step, each in records.items() if key in each]
-            examples.append(Example(_prompt_text(record["prompt"]), groups, is_held_out=True))
+            examples.append(Example(_cut(content_text(record["prompt"])), groups, is_held_out=True))
     return examples
 
 
 def _with_text(evaluation: Path) -> dict[str, dict[str, Any]]:
     """By id: the sampled groups if there are any, taking the sets in turn."""
     records = [each for each in read_records(evaluation) if "completions" in each]
-    with reading(evaluation / "prompts.jsonl"):
+    with reading(evaluation / PROMPTS):
         sampled = [each for each in records if each["decoding"] == "sampled"]
         return {each["id"]: each for each in sorted(sampled or records, key=lambda each: each["index"])}
 
@@ -102,17 +106,14 @@ def _training_groups(path: Path) -> Iterator[tuple[str, ShownGroup]]:
     try:
         table = read_json(path)
     except ValueError:
-        return  # a run in progress is writing it
+        return  # it was cut short, and examples can do without it
     groups: dict[tuple[int, int, str], list[Sample]] = {}
     with reading(path):
+        check_version(table, path)
         for row in (dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]):
             sample = Sample(_cut(row["completion"]), row["reward_total"], None)
             groups.setdefault((row["step"], row["prompt_index"], row["prompt"]), []).append(sample)
     yield from ((prompt, ShownGroup(step, samples)) for (step, _, prompt), samples in groups.items())
-
-
-def _prompt_text(content: str | Iterable[Mapping[str, Any]]) -> str:
-    return _cut(content if isinstance(content, str) else "\n".join(f"{m['role']}: {m['content']}" for m in content))
 
 
 def _cut(text: str) -> str:

@@ -19,8 +19,9 @@ from maxent_lightning.reporting.runs import find_runs, is_run, read_runs
 from maxent_lightning.reporting.settings import as_text
 from maxent_lightning.reporting.single import run_page
 from maxent_lightning.storage.files import write_text, writing
+from maxent_lightning.storage.layout import REPORT
 
-_REPORT, _COMPARISON = "report.html", "comparison.html"
+_COMPARISON = "comparison.html"
 Location = str | os.PathLike[str]
 
 
@@ -48,7 +49,7 @@ def write_report(runs: Location | Iterable[Location], output: Location | None = 
 
 def _default_output(given: list[Path], folders: list[Path]) -> Path:
     if len(folders) == 1:
-        return (given[0] if is_run(given[0]) else folders[0]) / _REPORT
+        return (given[0] if is_run(given[0]) else folders[0]) / REPORT
     return given[0] / _COMPARISON if len(given) == 1 else Path(_COMPARISON)
 
 

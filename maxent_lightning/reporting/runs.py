@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from maxent_lightning.errors import require
-from maxent_lightning.reporting.scores import finished_evaluations, reading
+from maxent_lightning.reporting.reading import read_metrics, reading
 from maxent_lightning.reporting.settings import Settings, read_settings
-from maxent_lightning.storage.files import read_json
-from maxent_lightning.storage.metrics import METRICS, MetricsTable
-from maxent_lightning.storage.run import CONFIG
+from maxent_lightning.storage.evaluations import finished, job_folder
+from maxent_lightning.storage.layout import CONFIG, METRICS
+from maxent_lightning.storage.metrics import MetricsTable
 from maxent_lightning.storage.warnings import RunWarning, read_warnings
 
 _DEEPEST_RUN = 4
@@ -70,7 +70,7 @@ def find_runs(paths: Sequence[Path]) -> list[Path]:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / METRICS).is_file() or (folder / "evaluations" / "eval").is_dir()
+    return (folder / METRICS).is_file() or job_folder(folder).is_dir()
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
@@ -91,12 +91,9 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 def _read_run(folder: Path, name: str) -> Run:
     with reading(folder / METRICS):
         table = MetricsTable.read(folder / METRICS)
-    evaluations = finished_evaluations(folder)
+    evaluations = finished(job_folder(folder))
     for step, evaluation in evaluations.items():  # they are on disk before their row is, and without MetricsFile
-        with reading(evaluation / "summary.json"):
-            summary = read_json(evaluation / "summary.json")
-            require(summary["version"] <= 1, "it is from a later release of maxent-lightning")
-            table.add(step, summary["metrics"])
+        table.add(step, read_metrics(evaluation))
     metrics: dict[str, dict[int, float]] = {}
     for step, row in sorted(table.rows.items()):
         for metric, value in row.items():

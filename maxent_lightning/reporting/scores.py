@@ -1,46 +1,21 @@
-"""Stored evaluations, and each prompt's scores in them."""
+"""Each prompt's scores in a stored evaluation."""
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
-from maxent_lightning.errors import UsageError, require
+from maxent_lightning.errors import require
 from maxent_lightning.evaluation.estimators import pass_at_k
+from maxent_lightning.reporting.reading import read_records, reading
+from maxent_lightning.storage.evaluations import PROMPTS, finished, job_folder
 
 PromptKey = tuple[str, int]
 """A question's id, and how often it came before: a set may ask the same question twice."""
 Scores = dict[str, dict[PromptKey, float]]
 """By metric, named as after `eval/`, and then by prompt."""
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Name the file that is damaged, or is not one of ours."""
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError) as error:
-        # A YAML error quotes the line, which may hold a secret.
-        cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else f"{type(error).__name__}: {error}"
-        raise UsageError(f"Cannot read {path} ({cause}).") from error
-
-
-def finished_evaluations(run: Path) -> dict[int, Path]:
-    """The folders of the evaluations in training, in order of step."""
-    folders = (summary.parent for summary in run.glob("evaluations/eval/step-*/summary.json"))
-    numbered = ((folder.name.removeprefix("step-"), folder) for folder in folders)
-    return dict(sorted((int(number), folder) for number, folder in numbered if number.isdecimal()))
-
-
-def read_records(evaluation: Path) -> list[dict[str, Any]]:
-    path = evaluation / "prompts.jsonl"
-    with reading(path), path.open(encoding="utf-8-sig") as lines:
-        return [json.loads(line) for line in lines if line.strip()]
 
 
 def last_scores(run: Path | str, step: int | None = None) -> Scores:
@@ -49,14 +24,14 @@ def last_scores(run: Path | str, step: int | None = None) -> Scores:
     Coverage is there for the prompts whose number of answers is known. Greedy decoding gives `greedy/pass_at_1`.
     `step` chooses another evaluation than the last.
     """
-    evaluations = finished_evaluations(Path(run))
+    evaluations = finished(job_folder(Path(run)))
     require(evaluations, f"{run} has no finished evaluation.")
     require(step is None or step in evaluations, f"{run} has no finished evaluation at step {step}.")
     folder = evaluations[max(evaluations) if step is None else step]
     records = read_records(folder)
     scores: Scores = defaultdict(dict)
     seen: Counter[tuple[str, str]] = Counter()
-    with reading(folder / "prompts.jsonl"):
+    with reading(folder / PROMPTS):
         for record in records:
             question = record["id"], record["decoding"]
             for name, value in _scores_of(record).items():

@@ -8,23 +8,12 @@ from typing import Any
 
 import yaml
 
-from maxent_lightning.reporting.scores import reading
+from maxent_lightning.config.secrets import HIDDEN, is_secret, scrubbed
+from maxent_lightning.reporting.reading import reading
 
 Settings = dict[str, Any]
 """By dotted name."""
 
-_HIDDEN = "(hidden)"
-# Stricter than what writes config.yaml: a page gets passed around, and the file may be the user's own.
-_SECRET_NAME = re.compile(
-    r"(api|access|secret|private|account|license)[_-]?key|secret|passw(or)?d|passphrase|authorization|credential|cookie"
-    r"|(?<!bos_)(?<!eos_)(?<!pad_)(?<!per_)token$|webhook|^(auth|headers)$",
-    re.IGNORECASE,
-)
-_SECRETS_IN_TEXT = (
-    (r"(?<=://)[^/\s]*@", ""),
-    (r'(://[^\s?"]*\?)[^\s"]+', rf"\1{_HIDDEN}"),  # the whole query, since signed links give their keys any name
-    (r'\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|Bearer [^\s"]+)', _HIDDEN),
-)
 _NO_BEARING_ON_RESULTS = re.compile(
     r"(seed_everything|model\.seed|log_level|ckpt_path|checkpoint|hub|export|report|completions|sampler\.init_args\.url"
     r"|trainer\.(default_root_dir|logger|profiler|log_every_n_steps|enable_\w+)"
@@ -47,16 +36,13 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value
         return
     for key, each in value.items():
-        is_secret = _SECRET_NAME.search(str(key)) and each is not None and not isinstance(each, bool)
-        yield from _flattened(_HIDDEN if is_secret else each, f"{name}.{key}" if name else str(key))
+        yield from _flattened(HIDDEN if is_secret(key, each) else each, f"{name}.{key}" if name else str(key))
 
 
 def as_text(value: Any) -> str:
     """Every value reaches the page through this. Runs are compared before it, as a query may name the data."""
     text = value if isinstance(value, str) and value.strip() else json.dumps(value, ensure_ascii=False, default=str)
-    for pattern, replacement in _SECRETS_IN_TEXT:
-        text = re.sub(pattern, replacement, text)
-    return text
+    return scrubbed(text)
 
 
 def differing(configs: Sequence[Settings]) -> list[str]:

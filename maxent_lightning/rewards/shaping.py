@@ -50,7 +50,7 @@ def cosine(length: int, correct: bool, config: CosineConfig) -> float:
         start, end = config.max_value_correct, config.min_value_correct
     else:
         start, end = config.min_value_wrong, config.max_value_wrong
-    return end + (start - end) * (1 + math.cos(math.pi * min(1.0, length / config.max_len))) / 2
+    return end + (start - end) * (1 + math.cos(math.pi * min(1.0, length / config.max_length))) / 2
 
 
 def repetition_penalty(text: str, config: RepetitionConfig) -> float:
@@ -61,5 +61,5 @@ def repetition_penalty(text: str, config: RepetitionConfig) -> float:
 
 
 def soft_overlong(length: int, config: OverlongConfig) -> float:
-    """0, then a ramp down to -1 at `max_len` (DAPO)."""
-    return max(-1.0, min(0.0, (config.max_len - config.ramp - length) / config.ramp))
+    """0, then a ramp down to -1 at `max_length` (DAPO)."""
+    return max(-1.0, min(0.0, (config.max_length - config.ramp - length) / config.ramp))

@@ -41,6 +41,7 @@ class Actor:
         self,
         policy: Policy,
         tokenizer: PreTrainedTokenizerBase,
+        *,
         sampler: Sampler | None = None,
         parallel: Parallel | None = None,
     ) -> None:
@@ -56,9 +57,9 @@ class Actor:
         prompts: Sequence[Prompt],
         generation: GenerationConfig,
         rewards: RewardSet,
+        *,
         seed: Sequence[int],
         step: int,
-        *,
         places: Sequence[int] | None = None,
         allow_stale: bool = False,
     ) -> Drawn:
@@ -73,10 +74,8 @@ class Actor:
             places: The prompts' own places, where several calls with one seed work through a set.
             allow_stale: Let an engine use older weights, or what it sampled ahead. Only training should.
         """
-        source, mine = (
-            self._source(step, allow_stale),
-            self._mine(make_requests(prompts, generation.num_generations, seed, places)),
-        )
+        source = self._source(step, allow_stale)
+        mine = self._mine(make_requests(prompts, generation.num_generations, seed, places))
         started = sampled = time.perf_counter()
 
         def my_share() -> tuple[Graded, Report]:

@@ -6,23 +6,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.boxes import closes_box
 from maxent_lightning.config.generation import GenerationConfig
-from maxent_lightning.data.templates import end_of_turn
 from maxent_lightning.rollout import FinishReason, Prompt
 
 _BOX_COMMANDS = ("\\boxed", "\\fbox")
 
 
 def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """Every token that the model's files call an end, and the one with which its chat template closes a turn.
-
-    They often differ: a base model's files name the end of a document, while its template ends a turn otherwise.
-    """
+    """Every token that the model's files call an end. Each prompt brings those that close a turn."""
     named = [model.generation_config.eos_token_id, model.config.get_text_config().to_dict().get("eos_token_id")]
     ids = {
         tokenizer.eos_token_id,
         *(each for entry in named for each in (entry if isinstance(entry, list) else [entry])),
     }
-    return {each for each in ids | {end_of_turn(tokenizer)} if each is not None}
+    return {each for each in ids if each is not None}
 
 
 class Ending:

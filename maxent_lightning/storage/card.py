@@ -8,6 +8,7 @@ from huggingface_hub import ModelCardData
 
 from maxent_lightning import __version__
 from maxent_lightning.config.method import MethodConfig
+from maxent_lightning.config.source_names import MODEL_ID
 
 _HEADLINE = re.compile(r"train/reward|paper_eval/avg|eval/(greedy/)?(reward|(mean|pass|distinct)_at_\d+)")
 
@@ -23,7 +24,7 @@ def model_card(
     config: MethodConfig | None,
 ) -> str:
     """`config` is None for a model that another module has trained. No path of this machine is given away."""
-    is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", base_model) and not Path(base_model).exists()
+    is_hub_id = MODEL_ID.fullmatch(base_model) and not Path(base_model).exists()
     data = ModelCardData(
         base_model=base_model if is_hub_id else None,
         library_name="peft" if is_adapter else "transformers",

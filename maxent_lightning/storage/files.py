@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from maxent_lightning.errors import RunError
+from maxent_lightning.formats import check_version
 
 _UNFINISHED = ".unfinished"
 
@@ -85,6 +86,13 @@ def write_json(path: Path, content: Any) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """One of our own JSON files, unless a later release wrote it."""
+    content = read_json(path)
+    check_version(content, path)
+    return content
 
 
 def _flush(path: Path) -> None:

@@ -112,7 +112,7 @@ def test_options_reach_the_sampler_and_the_results(model_dir, tmp_path):
     callback = Evaluation(samples=6, pass_at=[3], temperature=0.5, max_completion_length=5, batch_size=2, keep_text=1)
     metrics = validate(model_dir, tmp_path, callback, sampler=(spy := Spy()))
     assert [len(call["requests"]) for call in spy.calls] == [2, 1]
-    assert spy.calls[0]["generation"] == GenerationConfig(6, 5, 0.5, stop=["e", "a", "o", "1", "2"])
+    assert spy.calls[0]["generation"] == GenerationConfig(6, 5, temperature=0.5, stop=["e", "a", "o", "1", "2"])
     assert "eval/pass_at_3" in metrics and "eval/mean_at_6" in metrics and "eval/pass_at_1" not in metrics
     _, records = stored(tmp_path / "evaluations/validate/eval/step-000000")
     assert [(each["index"], "completions" in each) for each in records] == [(0, True), (1, False), (2, False)]
@@ -257,7 +257,7 @@ def test_without_validation_data_the_defaults_do_nothing_and_own_data_is_used(mo
 
 def test_results_that_cannot_be_written_stop_the_run(model_dir, tmp_path):
     (tmp_path / "evaluations").write_text("a file")
-    with pytest.raises(RunError, match="cannot be written"):
+    with pytest.raises(RunError, match=r"Cannot write .*evaluations"):
         train(model_dir, tmp_path, [Evaluation()])
 
 

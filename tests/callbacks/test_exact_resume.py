@@ -14,7 +14,7 @@ from tests.support.stored import AtStep, outcome, steps_saved, train
 LISTWISE = {
     "objective": {"name": "maxent_listwise", "beta": 0.1, "listwise": {"tau": 0.5, "clip_coef": 0.5}},
     "control": {"tau": {"target": 0.8, "learning_rate": 0.3}, "beta": {"kl_target": 0.01, "horizon": 2}},
-    "reference": {"ema": {"momentum": 0.5, "interval": 2, "warmup_steps": 1}},
+    "reference": {"ema": {"momentum": 0.5, "every_n_steps": 2, "warmup_steps": 1}},
     "optimizer": {"schedule": "cosine", "warmup_steps": 2},
 }
 ADAPTIVE = {

@@ -24,7 +24,7 @@ from tests.support.stored import AtStep, outcome, steps_saved, train
 SETTINGS = {
     "objective": {"name": "maxent_listwise", "beta": 0.1, "listwise": {"tau": 0.5}},
     "control": {"tau": {"target": 0.8, "learning_rate": 0.3}},
-    "reference": {"ema": {"momentum": 0.5, "interval": 1, "warmup_steps": 1}},
+    "reference": {"ema": {"momentum": 0.5, "every_n_steps": 1, "warmup_steps": 1}},
     "update": {"passes_per_rollout": 2},
     "steps": 4,
 }

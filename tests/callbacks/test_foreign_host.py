@@ -90,7 +90,7 @@ def test_all_of_them_together_beside_another_logger(model_dir, tmp_path, monkeyp
 def test_resuming_is_exact_with_dropout_and_an_average(model_dir, tmp_path, step):
     def run(folder, seed, start=None):
         torch.manual_seed(seed)
-        average = WeightAverage(momentum=0.5, interval=1, warmup_steps=0)
+        average = WeightAverage(momentum=0.5, every_n_steps=1, warmup_steps=0)
         module = Supervised(model_dir, attention_dropout=0.5)
         fit(module, tmp_path / folder, Checkpoint(every_n_steps=1), Export(), MetricsFile(), average, start=start)
         return outcome(tmp_path / folder), weight_bytes(tmp_path / folder / "averaged")
@@ -126,7 +126,7 @@ def test_the_average_moves_once_at_each_step_that_is_due(model_dir, tmp_path, su
 
     module, seen = Supervised(model_dir), {}
     module.teacher = deepcopy(module.model).requires_grad_(False)
-    average = WeightAverage(momentum=0.75, interval=2, warmup_steps=1, submodule=submodule)
+    average = WeightAverage(momentum=0.75, every_n_steps=2, warmup_steps=1, submodule=submodule)
     fit(module, tmp_path, average, Weights(), enable_checkpointing=False)
     expected = {name: 0.75 * (0.75 * w + 0.25 * seen[1][name]) + 0.25 * seen[3][name] for name, w in seen[0].items()}
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "averaged").state_dict(), expected)

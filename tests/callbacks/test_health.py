@@ -370,7 +370,7 @@ def test_each_remedy_names_real_keys_changes_the_config_and_leaves_it_valid(mode
     ("kind", "options", "keys"),
     [
         (VllmServerSampler, {"sample_ahead": True}, ["sample_ahead"]),
-        (VllmServerSampler, {"sync_interval": 4}, ["sync_interval"]),
+        (VllmServerSampler, {"sync_every_n_steps": 4}, ["sync_every_n_steps"]),
         (VllmColocatedSampler, {}, ["sync_tolerance", "engine_options"]),
     ],
 )

@@ -110,6 +110,12 @@ def test_a_bad_flag(config, no_weights, capsys, flags, named):
         ("model:\n  optimizer:\n    learning_rate: 0,001\n", "learning_rate: expected a number, but read 0,001"),
         ("model:\n  objective:\n    scale_rewards:\n", "model.objective.scale_rewards has no value"),
         ("model:\n  objective:\n  # beta: 0.1\n", "model.objective has no value"),
+        ("model: {policy: {lora: {rank: null}}}", "model.policy.lora.rank has no value"),
+        ("model: {control: {beta: {kl_target: 0.1, horizon: }}}", "model.control.beta.horizon has no value"),
+        ("evaluation: {rewards: {grader: {fast: null}}}", "evaluation.rewards.grader.fast has no value"),
+        ("data: {validation: [{source: a.csv, weight: null}]}", "data.validation.0.weight has no value"),
+        ("sampler: {class_path: VllmServerSampler, init_args: {backfill: }}", "sampler.backfill has no value"),
+        ("model: {policy: {name_or_path: ~/no-such-model}}", "there is no folder /"),
         ("seed_everything: 010\n", "without leading zeros"),
     ],
 )

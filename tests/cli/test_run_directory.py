@@ -163,7 +163,15 @@ def test_export(run, tmp_path, capsys):
 
 
 def test_secrets_go_and_settings_that_sound_like_them_stay():
-    kept = {"eos_token": "</s>", "micro_batch_tokens": 5, "key": "table", "api_key": None, "text": "a@b://c@d"}
-    secret = {"token": "a", "hf_token": "a", "WANDB_API_KEY": "a", "Authorization": "a", "db_password": "a"}
-    given = {"list": [kept | secret], "url": "https://me:p@ss@host/a@b"}
-    assert without_secrets(given) == {"list": [kept], "url": "https://host/a@b"}
+    kept = {"eos_token": "</s>", "micro_batch_tokens": 5, "key": "table", "api_key": None, "answer_key": "my.key"}
+    kept |= {"system_prompt": "Bearer of https://me@host/?page=2", "stop": ["Bearer x"]}
+    secret = {"token": "a", "github_token": "a", "WANDB_API_KEY": "a", "headers": {"X-Own": "a"}, "db_password": 7}
+    given = {"list": [kept | secret], "url": "https://me:p@ss@host/a@b?signature=a", "flags": ["hf_" + "a" * 34]}
+    settings, withheld = without_secrets(given)
+    assert settings == {"list": [kept], "url": "https://host/a@b", "flags": ["(hidden)"]}
+    assert withheld == [*(f"list.0.{name}" for name in secret), "url", "flags.0"]
+
+
+def test_no_setting_of_our_own_is_taken_for_a_secret(run):
+    notes = [line for line in (run / "config.yaml").read_text().splitlines() if line.startswith("# Secrets")]
+    assert notes == ['# Secrets are left out of "trainer.callbacks.0.init_args.api_key".']

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
 import maxent_lightning
-from maxent_lightning import GenerationConfig, ObjectiveConfig, PolicyConfig, UsageError
+from maxent_lightning import GenerationConfig, LoraConfig, ObjectiveConfig, PolicyConfig, ReferenceConfig, UsageError
 from tests.support.runs import make_module
 
 LISTWISE = {"name": "maxent_listwise", "listwise": {"tau": 1.0}}
@@ -44,7 +45,7 @@ GRPO = {"name": "grpo"}
         ({"control": {"tau": {"target": 1.0, "learning_rate": 0.1}}}, "control.tau needs"),
         ({"objective": LISTWISE, "control": {"tau": {"target": 1.0}}}, "control.tau.learning_rate"),
         ({"control": {"adaptive_alpha": {"raise_on_low_kl": True}}}, "control.adaptive_alpha needs"),
-        ({"control": {"meta": {"interval": 2}}}, "control.meta has nothing to steer"),
+        ({"control": {"meta": {"every_n_steps": 2}}}, "control.meta has nothing to steer"),
         ({"control": {"reset_on_resume": True}}, "control.reset_on_resume has no effect"),
         ({"optimizer": {"warmup_steps": 3, "warmup_ratio": 0.1}}, "optimizer.warmup_ratio"),
         ({"optimizer": {"beta2": 1.0}}, "optimizer.beta2"),
@@ -76,3 +77,11 @@ def test_python_callers_get_the_checks_that_the_command_line_makes_by_type():
         PolicyConfig("model", dtype="bf16")
     with pytest.raises(UsageError, match="stop must be a list"):
         GenerationConfig(stop="</answer>")
+
+
+def test_a_folder_may_start_with_a_tilde_or_be_a_path(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    policy = PolicyConfig("~/model", lora=LoraConfig(adapter="~/adapter"))
+    assert (policy.name_or_path, policy.lora.adapter) == ("/home/me/model", "/home/me/adapter")
+    assert ReferenceConfig(name_or_path=Path("~/other")).name_or_path == "/home/me/other"
+    assert PolicyConfig("./owner/model").name_or_path == "./owner/model"

@@ -22,11 +22,13 @@ def tau_control(old, **settings):
         return None
     horizon = old["maxent_target_weight_entropy_horizon"]
     bounds = {"min": old["maxent_tau_min"], "max": old["maxent_tau_max"] or None}
-    return TauControlConfig(start or plain, (final or plain) if horizon else None, horizon, **bounds, **settings)
+    return TauControlConfig(
+        target=start or plain, final_target=(final or plain) if horizon else None, horizon=horizon, **bounds, **settings
+    )
 
 
 def listwise(old):
-    return ObjectiveConfig("maxent_listwise", beta=old.get("beta", 0), listwise=ListwiseConfig(old["maxent_tau"]))
+    return ObjectiveConfig("maxent_listwise", beta=old.get("beta", 0), listwise=ListwiseConfig(tau=old["maxent_tau"]))
 
 
 def history(make_controls, **series):
@@ -43,8 +45,10 @@ def history(make_controls, **series):
 
 @cases("adaptive_alpha")
 def test_adaptive_alpha(case):
-    alpha, raises, lowers, gate, threshold, *shape = case.input["config"].values()
-    config = AdaptiveAlphaConfig(threshold, raises, lowers, gate, *shape) if raises or lowers or gate else None
+    alpha, raises, lowers, gate, threshold, gain, most, least = case.input["config"].values()
+    switches = {"raise_on_low_kl": raises, "lower_on_high_kl": lowers, "disable_outside_trust_zone": gate}
+    shape = {"kl_threshold": threshold, "gain": gain, "max_multiplier": most, "min_multiplier": least}
+    config = AdaptiveAlphaConfig(**switches, **shape) if raises or lowers or gate else None
 
     def make():
         return Controls(ObjectiveConfig(alpha=alpha), ControlConfig(adaptive_alpha=config))
@@ -69,7 +73,9 @@ def test_tau(case):
 @cases("beta_controller")
 def test_beta(case):
     beta, target, horizon, step_size = case.input["config"].values()
-    config = ControlConfig(beta=BetaControlConfig(target, horizon, step_size) if horizon else None)
+    config = ControlConfig(
+        beta=BetaControlConfig(kl_target=target, horizon=horizon, step_size=step_size) if horizon else None
+    )
     assert_matches(
         case, beta=history(lambda: Controls(ObjectiveConfig(beta=beta), config), kl=case.input["kl"])["beta"]
     )
@@ -80,11 +86,11 @@ def test_meta(case):
     old = case.input["config"]
     tau = tau_control(old)
     meta = MetaControlConfig(
-        (old["controller_meta_tau_lr"] or old["controller_meta_lr"]) if tau else 0,
-        old["controller_meta_beta_lr"] or old["controller_meta_lr"],
-        old["kl_target"],
-        old["controller_meta_beta_grad_clip"] or None,
-        old["controller_meta_update_interval"],
+        tau_learning_rate=(old["controller_meta_tau_lr"] or old["controller_meta_lr"]) if tau else 0,
+        beta_learning_rate=old["controller_meta_beta_lr"] or old["controller_meta_lr"],
+        kl_target=old["kl_target"],
+        beta_grad_clip=old["controller_meta_beta_grad_clip"] or None,
+        every_n_steps=old["controller_meta_update_interval"],
     )
     series = {name: case.input[name] for name in ("weight_entropy", "kl")}
     seen = history(lambda: Controls(listwise(old), ControlConfig(tau=tau, meta=meta)), **series)
@@ -99,7 +105,10 @@ def test_tau_waits_for_the_learning_rate_and_never_reaches_zero():
 
 
 def test_a_coefficient_that_nothing_steers_follows_the_config_on_resuming():
-    objective, config = ObjectiveConfig(alpha=0.1, beta=0.1), ControlConfig(beta=BetaControlConfig(0.01, horizon=1))
+    objective, config = (
+        ObjectiveConfig(alpha=0.1, beta=0.1),
+        ControlConfig(beta=BetaControlConfig(kl_target=0.01, horizon=1)),
+    )
     saved, resumed = Controls(objective, config), Controls(replace(objective, alpha=0.5, beta=0.5), config)
     saved.update(Measurements(0, kl=1.0))
     resumed.load_state_dict(saved.state_dict())

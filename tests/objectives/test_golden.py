@@ -46,7 +46,7 @@ def test_token_loss_through_the_chunked_head(case):
         name=old["objective"],
         alpha=old["maxent_alpha"],
         aggregation="dr_grpo_active_tokens" if is_active else old["grpo_loss_type"],
-        clip=ClipConfig(old["epsilon"], old["epsilon_high"], old["delta"]),
+        clip=ClipConfig(low=old["epsilon"], high=old["epsilon_high"], ratio_cap=old["delta"]),
     )
     mask, logits = tensor(given["mask"]).bool(), tensor(given["logits"]).requires_grad_()
     identity = nn.Linear(6, 6, bias=False)
@@ -88,7 +88,9 @@ def test_listwise_loss_one_row_at_a_time(case):
         clip_baseline=old["maxent_clip_adv_baseline"],
         clip_range=old["maxent_clip_range"],
     )
-    config = ObjectiveConfig("maxent_listwise", listwise=listwise, clip=ClipConfig(old["epsilon"], old["epsilon_high"]))
+    config = ObjectiveConfig(
+        "maxent_listwise", listwise=listwise, clip=ClipConfig(low=old["epsilon"], high=old["epsilon_high"])
+    )
     rewards, lengths = tensor(given["rewards"]), torch.tensor(given["lengths"]).flatten()
     mask = token_mask(lengths, int(lengths.max()))
 
@@ -121,7 +123,8 @@ def test_listwise_loss_one_row_at_a_time(case):
 @cases("semantic_entropy")
 def test_seed_grpo(case):
     given = case.input
-    config = SeedGrpoConfig(*given["config"].values())
+    alpha, by_max_entropy, by_length = given["config"].values()
+    config = SeedGrpoConfig(alpha=alpha, normalize_by_max_entropy=by_max_entropy, length_normalize=by_length)
     scores = tensor(given["seq_logps"]) / (tensor(given["lengths"]) if config.length_normalize else 1)
     entropy = semantic_entropy([[final_answer(text) for text in group] for group in given["completions"]], scores)
     strength = seed_strength(config, scores.shape[1])

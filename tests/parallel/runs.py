@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from maxent_lightning import resume
 from tests.support.runs import make_data, make_module, make_trainer, merged
 
-EMA = {"ema": {"warmup_steps": 1, "interval": 1, "momentum": 0.5}}
+EMA = {"ema": {"warmup_steps": 1, "every_n_steps": 1, "momentum": 0.5}}
 SMALL_PASSES = {"micro_batch_tokens": 60}
 # With its default epsilon, AdamW makes a whole step of a gradient that is nothing but rounding.
 _STEADY = {"optimizer": {"epsilon": 1e-5}}

@@ -2,10 +2,11 @@ import peft
 import pytest
 import torch
 
-from maxent_lightning import LoraConfig, UsageError
+from maxent_lightning import Checkpoint, LoraConfig, UsageError
 from maxent_lightning.policy.lora import attach_adapters
 from tests.support.runs import OBJECTIVES, fit
-from tests.support.tiny import tiny_model
+from tests.support.stored import outcome, train
+from tests.support.tiny import save_tiny_model, tiny_model
 
 TOKENS = torch.arange(3, 20)[None]
 
@@ -92,3 +93,17 @@ def test_a_folder_without_a_plain_adapter_is_refused(tmp_path):
     peft.get_peft_model(tiny_model(), peft.LoraConfig(use_dora=True)).save_pretrained(tmp_path)
     with pytest.raises(UsageError, match="no DoRA"):
         attach_adapters(tiny_model(), LoraConfig(adapter=str(tmp_path)))
+
+
+def test_a_checkpoint_holds_no_base_and_resumes_only_on_its_own(model_dir, tmp_path):
+    def run(name, base=model_dir, **options):
+        policy = {"lora": {"rank": 2}}
+        train(base, tmp_path / name, Checkpoint(every_n_steps=1), policy=policy, **options)
+        return outcome(tmp_path / name)
+
+    whole, first = run("whole"), tmp_path / "whole/checkpoint-1"
+    stored = torch.load(first / "training.ckpt", weights_only=True)["state_dict"]
+    assert stored and all(".lora_" in name for name in stored)
+    assert run("resumed", start=first) == whole
+    with pytest.raises(UsageError, match="adapters belong to other base weights"):
+        run("other", save_tiny_model(tmp_path / "base", seed=1), start=first)

@@ -13,7 +13,7 @@ from tests.support.tiny import tiny_model
 def test_schedules(case):
     given = case.input
     schedule = given["lr_scheduler_type"].removesuffix("_with_warmup")
-    config = OptimizerConfig(given["learning_rate"], schedule, given["warmup_steps"])
+    config = OptimizerConfig(given["learning_rate"], schedule, warmup_steps=given["warmup_steps"])
     optimizer, rates = make_optimizer(nn.Linear(1, 1), config), []
     for step in given["steps"]:
         apply_schedule(optimizer, config, given["total_steps"], step)
@@ -24,7 +24,7 @@ def test_schedules(case):
 @cases("reference_ema")
 def test_the_trailing_reference(case):
     momentum, warmup_steps, interval = case.input["config"].values()
-    config, seen = EmaConfig(True, momentum, interval, warmup_steps), []
+    config, seen = EmaConfig(enabled=True, momentum=momentum, every_n_steps=interval, warmup_steps=warmup_steps), []
     reference = nn.ParameterList([torch.tensor(case.input["initial_reference"])])
     for step, weight in enumerate(case.input["policy"]):
         if config.is_due(step):

@@ -118,7 +118,7 @@ def test_a_silent_recipe_gets_the_old_behaviour():
         (
             VALIDATED | {"eval_reward_funcs": ["cosine"], "cosine_max_len": 9},
             "evaluation.rewards",
-            {"functions": ["cosine"], "cosine": {"max_len": 9}},
+            {"functions": ["cosine"], "cosine": {"max_length": 9}},
         ),
         (
             {"seed_paper_eval_enabled": True, "seed_paper_reward_fast": True, "prompt_template": "r1"},

@@ -187,7 +187,6 @@ def test_mistakes_are_named(tmp_path, monkeypatch, capsys, arguments, message):
         ("metrics.csv", "name,age\nAda,36\n"),
         ("config.yaml", "token: LEAK: ["),
         ("config.yaml", "just text"),
-        ("evaluations/eval/step-000004/summary.json", '{"version": 2, "metrics": {}}'),
         ("evaluations/eval/step-000004/prompts.jsonl", '{"completions": []}'),
     ],
 )

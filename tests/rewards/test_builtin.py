@@ -22,11 +22,15 @@ def options(name, params):
         return {key.removeprefix(prefix): value for key, value in params.items()}
 
     if name == "cosine":
-        return {"cosine": CosineConfig(**group("cosine_"))}
+        return {
+            "cosine": CosineConfig(
+                **{key.replace("max_len", "max_length"): value for key, value in group("cosine_").items()}
+            )
+        }
     if name == "repetition_penalty":
         return {"repetition": RepetitionConfig(**group("repetition_"))}
     if name == "soft_overlong_punishment":
-        return {"overlong": OverlongConfig(params["max_completion_len"], params["soft_punish_cache"])}
+        return {"overlong": OverlongConfig(max_length=params["max_completion_len"], ramp=params["soft_punish_cache"])}
     if name == "missing_boxed_answer_penalty_math":
         return {"missing_box_penalty": params["missing_boxed_answer_penalty"]}
     if name.startswith("seed_paper"):
@@ -45,9 +49,11 @@ def test_golden(case):
 def test_options_that_the_golden_cases_leave_at_their_defaults():
     assert totals(row(), "x", functions=["missing_boxed_answer_penalty_math"], missing_box_penalty=-1) == [-1]
     assert totals(row(), "a a", functions=["repetition_penalty"], repetition=RepetitionConfig(n_grams=1)) == [-0.5]
-    overlong = OverlongConfig(max_len=4, ramp=2, in_tokens=True)
+    overlong = OverlongConfig(max_length=4, ramp=2, in_tokens=True)
     assert totals(row(), "one two three", functions=["soft_overlong_punishment"], overlong=overlong) == [-0.5]
-    cosine = CosineConfig(-4, -3, 2, 6, max_len=2)
+    cosine = CosineConfig(
+        min_value_wrong=-4, max_value_wrong=-3, min_value_correct=2, max_value_correct=6, max_length=2
+    )
     assert totals(row(answer="1"), "", "1", "22", functions=["cosine"], cosine=cosine) == pytest.approx([-4, 4, -3])
     assert totals(row(answer="2x"), r"\boxed{x+x}", r"\boxed{2 x}", grader=GraderConfig(fast=True)) == [0, 1]
 
@@ -93,7 +99,7 @@ def test_rows_that_do_not_suit_a_reward(config, prompt, message):
         ({"correct_by": "format"}, "correct_by"),
         ({"functions": ["binary_code"]}, "allow_execution"),
         ({"code": CodeConfig(allow_execution=True)}, "rewards.code is set"),
-        ({"cosine": CosineConfig(max_len=5)}, "rewards.cosine is set"),
+        ({"cosine": CosineConfig(max_length=5)}, "rewards.cosine is set"),
         ({"missing_box_penalty": -1}, "missing_box_penalty is set"),
         ({"functions": ["format"], "grader": GraderConfig(fast=True)}, "rewards.grader is set"),
     ],

@@ -66,9 +66,11 @@ def test_every_convention_for_the_end_of_a_turn_counts():
     model, tokenizer = tiny_model(eos_token_id=7), tiny_tokenizer()
     model.generation_config.eos_token_id = [8, 9]
     tokenizer.eos_token = "<|endoftext|>"  # as in a base model, whose template closes a turn with another token
-    assert end_token_ids(model, tokenizer) == {0, 2, 7, 8, 9}
-    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"
     assert end_token_ids(model, tokenizer) == {0, 7, 8, 9}
+    for template in ("chat", "no", "r1"):
+        assert load_prompts([{"problem": "1 + 1?"}], PromptConfig(template), tokenizer)[0].end_ids == (2,)
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}.{% endfor %}"
+    assert load_prompts([{"problem": "1 + 1?"}], PromptConfig(), tokenizer)[0].end_ids == ()
 
 
 @pytest.mark.parametrize("config", [PromptConfig(chat_template=CHAT_TEMPLATE), PromptConfig("qwen_math")])

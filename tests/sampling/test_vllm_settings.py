@@ -29,7 +29,7 @@ def dead_url():
 
 
 def set_up(sampler, model_dir, **generation):
-    sampler.setup(MethodConfig(PolicyConfig(model_dir), GenerationConfig(**generation)), 10, Parallel())
+    sampler.setup(MethodConfig(PolicyConfig(model_dir), generation=GenerationConfig(**generation)), 10, Parallel())
 
 
 @pytest.mark.parametrize("tail", ["", "/", "/generate", "/generate/", "/v1", "/v1/completions", " \n"])
@@ -52,12 +52,12 @@ def test_a_bare_host_is_http():
         (VllmServerSampler, {"weight_transfer": "ipc"}, "weight_transfer"),
         (VllmServerSampler, {"weight_transfer": "nccl", "sync_dir": "shared"}, "sync_dir"),
         (VllmServerSampler, {"nccl_host": "127.0.0.1"}, "nccl_host"),
-        (VllmServerSampler, {"sample_ahead": True, "sync_interval": 2}, "sync_interval 1"),
-        (VllmServerSampler, {"logprob_fail_after": 2}, "logprob_fallback"),
+        (VllmServerSampler, {"sample_ahead": True, "sync_every_n_steps": 2}, "sync_every_n_steps 1"),
+        (VllmServerSampler, {"max_fallback_rollouts": 2}, "logprob_fallback"),
         (VllmServerSampler, {"request_timeout": 0}, "request_timeout"),
         (VllmServerSampler, {"max_top_ups": -1}, "max_top_ups"),
         (VllmServerSampler, {"mismatch_cap": 0.5}, "mismatch_cap"),
-        (VllmColocatedSampler, {"sync_interval": 0}, "sync_interval"),
+        (VllmColocatedSampler, {"sync_every_n_steps": 0}, "sync_every_n_steps"),
         (VllmColocatedSampler, {"gpu_memory_utilization": 30}, "gpu_memory_utilization"),
         (VllmColocatedSampler, {"engine_options": {"logprobs_mode": "raw_logprobs"}}, "cannot set logprobs_mode"),
     ],
@@ -76,7 +76,7 @@ def test_the_colocated_engine_names_the_extra(model_dir, monkeypatch):
 
 def test_no_server_is_an_error_at_the_start_even_with_backfill(model_dir, dead_url):
     with pytest.raises(UsageError, match=r"sampler\.url.*cannot be reached"):
-        set_up(VllmServerSampler(dead_url, retry_sleep=0), model_dir)
+        set_up(VllmServerSampler(dead_url, retry_wait_seconds=0), model_dir)
 
 
 @pytest.mark.parametrize("reply", [404, {}, ["a page"]])
@@ -112,8 +112,10 @@ def test_what_is_wrong_on_our_side_is_found_before_the_server_is_asked(model_dir
 )
 def test_the_command_line_knows_short_names_and_overlays(model_dir, tmp_path, monkeypatch, arguments, kind):
     monkeypatch.setitem(sys.modules, "vllm", None)
-    cli = RunCLI("fit", ["--config", write_config(tmp_path, model_dir), *arguments, "--sampler.sync_interval", "3"])
-    assert type(cli.model.sampler) is kind and cli.model.sampler.sync_interval == 3
+    cli = RunCLI(
+        "fit", ["--config", write_config(tmp_path, model_dir), *arguments, "--sampler.sync_every_n_steps", "3"]
+    )
+    assert type(cli.model.sampler) is kind and cli.model.sampler.sync_every_n_steps == 3
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "mixtral"])

@@ -67,7 +67,7 @@ def assert_in_sync(metrics):
 
 def set_up(sampler, model_dir):
     """Get a sampler ready without a Trainer, and return what it should draw from."""
-    config = MethodConfig(PolicyConfig(model_dir), GenerationConfig(max_completion_length=16))
+    config = MethodConfig(PolicyConfig(model_dir), generation=GenerationConfig(max_completion_length=16))
     tokenizer = load_tokenizer(config.policy)
     sampler.setup(config, 150, Parallel())
     return Source(load_policy(config.policy, tokenizer), tokenizer, Parallel(), step=0)

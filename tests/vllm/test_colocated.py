@@ -124,7 +124,7 @@ def _check_sleep(model, folder):
         assert levels == [2, *[2, 1] * 3] and is_asleep_in_update == [True] * 3
         assert_in_sync(train([]).metrics)
         assert set(levels) == {2}
-        run = train([], sync_interval=2)
+        run = train([], sync_every_n_steps=2)
         assert set(levels) == {1} and run.series("sampler/syncs") == [1, 0, 1]
         assert run.series("sampler/stale") == [0, 12, 0]
         assert_in_sync(train([], sleep=False).metrics)

@@ -81,7 +81,7 @@ def test_a_server_of_the_base_model_suits_other_weights(server, tmp_path):
 
 def test_a_sync_interval_leaves_training_stale_and_corrected(server, caplog):
     def train(**options):
-        return fit(server.model_dir, VllmServerSampler(server.url, sync_interval=2, **options), 4)
+        return fit(server.model_dir, VllmServerSampler(server.url, sync_every_n_steps=2, **options), 4)
 
     run = train()
     assert "come from old weights" in caplog.text
@@ -93,14 +93,16 @@ def test_a_sync_interval_leaves_training_stale_and_corrected(server, caplog):
     assert capped.series("grad_norm")[1] != pytest.approx(run.series("grad_norm")[1], rel=1e-3)
 
 
-@pytest.mark.parametrize("options", [{"sync_interval": 10}, {"sample_ahead": True}])
+@pytest.mark.parametrize("options", [{"sync_every_n_steps": 10}, {"sample_ahead": True}])
 def test_a_callback_always_draws_from_the_current_weights(server, options):
     gaps = []
 
     class Drawing(Before):
         def on_train_batch_end(self, trainer, module, *_):
             source = module.actor._source(trainer.global_step, allow_stale=False)
-            drawn = module.actor.draw(PROMPTS, GenerationConfig(2, 8), module.rewards, [0], trainer.global_step)
+            drawn = module.actor.draw(
+                PROMPTS, GenerationConfig(2, 8), module.rewards, seed=[0], step=trainer.global_step
+            )
             gaps.append(largest_gap(source, [group.completions for group in drawn.groups]))
 
     fit(server.model_dir, VllmServerSampler(server.url, **options), callbacks=[Drawing({})])

@@ -30,7 +30,7 @@ from tests.vllm.runs import (
 from tests.vllm.servers import Server, is_rollout, proxy
 
 pytestmark = pytest.mark.vllm
-IMPATIENT = {"max_retries": 1, "retry_sleep": 0}
+IMPATIENT = {"max_retries": 1, "retry_wait_seconds": 0}
 
 
 def test_the_start_names_what_to_change(server, models, monkeypatch):
@@ -99,7 +99,7 @@ def test_failed_requests_are_repeated_and_counted(server):
         return forward()
 
     with proxy(server, fail_twice) as url:
-        patient = fit(server.model_dir, VllmServerSampler(url, max_retries=2, retry_sleep=0), 1).metrics[0]
+        patient = fit(server.model_dir, VllmServerSampler(url, max_retries=2, retry_wait_seconds=0), 1).metrics[0]
         tries.clear()
         hasty = fit(server.model_dir, VllmServerSampler(url, max_top_ups=0, **IMPATIENT), 1).metrics[0]
     assert (patient["sampler/retries"], patient["sampler/backfilled"]) == (6, 0)
@@ -120,7 +120,7 @@ def test_missing_completions_are_topped_up_and_then_backfilled(server, monkeypat
         return reply
 
     with proxy(server, only_the_first_is_whole) as url:
-        sampler = VllmServerSampler(url, max_top_ups=most, retry_sleep=7)
+        sampler = VllmServerSampler(url, max_top_ups=most, retry_wait_seconds=7)
         source = set_up(sampler, server.model_dir)
         groups = draw(sampler, source)
     counts = sampler.report().counts
@@ -166,11 +166,11 @@ def test_missing_log_probabilities_stop_the_run_or_fall_back(server):
 
     with pytest.raises(ResumableError, match=r"set sampler\.logprob_fallback"):
         train({0})
-    run = train({0, 2}, logprob_fallback=True, logprob_fail_after=2)
+    run = train({0, 2}, logprob_fallback=True, max_fallback_rollouts=2)
     assert [count > 0 for count in run.series("sampler/missing_logprobs")] == [True, False, True, False]
     assert run.targets[0].sampler_logprobs is None and run.targets[0].old_logprobs is not None
-    with pytest.raises(ResumableError, match="logprob_fail_after"):
-        train({1, 2}, logprob_fallback=True, logprob_fail_after=2)
+    with pytest.raises(ResumableError, match="max_fallback_rollouts"):
+        train({1, 2}, logprob_fallback=True, max_fallback_rollouts=2)
 
 
 def test_a_frozen_server_times_out_and_is_used_again_when_it_thaws(server):
@@ -197,7 +197,7 @@ def test_answers_from_other_weights_than_ours_are_thrown_away(server):
         return forward()
 
     with proxy(server, replace_weights_once) as url:
-        sampler = VllmServerSampler(url, retry_sleep=0)
+        sampler = VllmServerSampler(url, retry_wait_seconds=0)
         (metrics,) = fit(server.model_dir, sampler, 1, data={"prompts_per_rollout": 1}).metrics
     assert [metrics[f"sampler/{name}"] for name in ("restarts", "syncs", "top_ups", "backfilled")] == [1, 2, 1, 0]
     assert metrics["sampler/logprob_gap"] < GAP
@@ -222,7 +222,7 @@ def test_two_sharded_ranks_agree_when_one_of_them_gets_no_answer(server, backfil
 
 def test_a_killed_server_is_backfilled_and_gets_the_current_weights_when_it_is_back(servers):
     server = servers["untied"].wait()
-    sampler = VllmServerSampler(server.url, sync_interval=100, **IMPATIENT)
+    sampler = VllmServerSampler(server.url, sync_every_n_steps=100, **IMPATIENT)
     run = fit(server.model_dir, sampler, 4, callbacks=[Before({1: server.kill, 3: server.wait})])
     assert run.series("sampler/backfilled") == [0, 12, 4, 0]
     assert run.series("sampler/restarts") == [0, 0, 0, 1]

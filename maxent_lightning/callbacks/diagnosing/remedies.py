@@ -105,8 +105,8 @@ def closer_sampler(setup: Setup) -> Iterator[Remedy]:
         yield Remedy("sampling with the trainer's current weights", {})
     elif isinstance(sampler, VllmServerSampler) and sampler.sample_ahead:
         yield Remedy("sampling with the current weights", {"sampler.sample_ahead": "false"})
-    elif sampler.sync_interval > 1:
-        yield Remedy("a sync after every step", {"sampler.sync_interval": 1})
+    elif sampler.sync_every_n_steps > 1:
+        yield Remedy("a sync after every step", {"sampler.sync_every_n_steps": 1})
     else:
         yield Remedy("a stricter check of each sync", {"sampler.sync_tolerance": 0.1})
     is_colocated = isinstance(sampler, VllmColocatedSampler)

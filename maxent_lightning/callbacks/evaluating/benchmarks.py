@@ -9,13 +9,14 @@ from time import monotonic
 from typing import Any
 
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
+from maxent_lightning.callbacks.evaluating.results import StepResults
 from maxent_lightning.callbacks.evaluating.sets import Sets
 from maxent_lightning.config.data import SourceConfig
 from maxent_lightning.config.source_names import PRESETS, SUFFIXES
 from maxent_lightning.data.sources import as_source_config
 from maxent_lightning.errors import RunError, require
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.results import StepResults, prompt_record
+from maxent_lightning.evaluation.records import prompt_record
 
 SUITE = ("aime", "amc", "math", "minerva", "olympiad_bench")
 _TASK_NAMES = {"aime24": "aime", "math_500": "math"}  # as the papers' tables call these presets

@@ -13,14 +13,13 @@ from maxent_lightning.callbacks.directory import RunWriter, resumed_from
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator, Postponed, evaluating
 from maxent_lightning.callbacks.evaluating.schedule import Schedule, ends_epoch, ends_run
 from maxent_lightning.callbacks.host import interrupted
-from maxent_lightning.errors import require
 from maxent_lightning.evaluation.drawing import Drawing
-from maxent_lightning.evaluation.results import forget_after
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.publishing import publish
 from maxent_lightning.storage import checkpoints, files
+from maxent_lightning.storage.evaluations import forget_after
 
 log = logging.getLogger(__name__)
-_STATE_VERSION = 1
 
 
 class ScheduledCallback(RunWriter, ABC):
@@ -123,10 +122,10 @@ class ScheduledCallback(RunWriter, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         schedules = {job: schedule.state_dict() for job, schedule in self._schedules.items()}
-        return {"version": _STATE_VERSION, "schedules": schedules} if schedules else {}
+        return versioned({"schedules": schedules}) if schedules else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        require(state_dict["version"] <= _STATE_VERSION, "The checkpoint is from a later release of maxent-lightning.")
+        check_version(state_dict)
         for job in self._schedules.keys() & state_dict["schedules"].keys():
             self._schedules[job].load_state_dict(state_dict["schedules"][job])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any
 
 from lightning.pytorch import LightningModule
 
@@ -11,19 +10,13 @@ from maxent_lightning.callbacks.host import as_host
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.data import load_prompts
-from maxent_lightning.data.sources import as_source_config, is_row, source_name
+from maxent_lightning.data.sources import source_name
 from maxent_lightning.errors import UsageError, require
-from maxent_lightning.policy.loading import context_length
+from maxent_lightning.policy.loading import context_length, context_of
 from maxent_lightning.rewards import RewardSet
 from maxent_lightning.rollout import Prompt
 
 Sets = dict[str, Sequence[Prompt]]
-
-
-def as_sources(sources: Any) -> list[SourceConfig]:
-    """One source or several. A list of rows is one."""
-    is_several = isinstance(sources, list | tuple) and not any(map(is_row, sources))
-    return [as_source_config(source) for source in (sources if is_several else [sources])]
 
 
 def load_sets(sources: Sequence[SourceConfig], prompt: PromptConfig, module: LightningModule, setting: str) -> Sets:
@@ -58,5 +51,4 @@ def model_context(module: LightningModule) -> int | None:
         return context_length(run.config.policy)
     if "model" not in dir(module) or module.model is None:
         return None
-    config = as_host(module).model.config.get_text_config()
-    return config.to_dict().get(config.attribute_map.get("max_position_embeddings", "max_position_embeddings"))
+    return context_of(as_host(module).model.config)

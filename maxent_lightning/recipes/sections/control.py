@@ -151,7 +151,7 @@ _OPTIONS = [
         option("controller_meta_tau_lr", AMOUNT, 0.0, _TAU_RATE),
         option("controller_meta_beta_lr", AMOUNT, 0.0, _BETA_RATE),
         option("controller_meta_beta_grad_clip", AMOUNT, 0.0, _GRAD_CLIP),
-        option("controller_meta_update_interval", COUNT, 1, f"{_M}.interval"),
+        option("controller_meta_update_interval", COUNT, 1, f"{_M}.every_n_steps"),
     ),
     option("controller_overwrite_from_config", FLAG, False, _RESET, dormant=True),
     ignored("controller_meta_method", "every method gives the analytic update, as in the original", _METHOD),

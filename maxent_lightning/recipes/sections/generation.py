@@ -39,9 +39,9 @@ _G, _S = "model.generation", "sampler.init_args"
 _CLASSES = {"server": "maxent_lightning.VllmServerSampler", "colocate": "maxent_lightning.VllmColocatedSampler"}
 _SAMPLER = always("sampler.class_path", lambda r: _CLASSES[r.vllm_mode])
 _TOP_K = to(f"{_G}.top_k", lambda r: r.vllm_top_k or None)
-_SYNC_INTERVAL = to(f"{_S}.sync_interval", lambda r: r.vllm_sync_interval_steps or 1)
+_SYNC_INTERVAL = to(f"{_S}.sync_every_n_steps", lambda r: r.vllm_sync_interval_steps or 1)
 _TOP_UPS = to(f"{_S}.max_top_ups", lambda r: r.vllm_max_completion_rounds or None)
-_FAIL_AFTER = to(f"{_S}.logprob_fail_after", lambda r: r.vllm_logprob_fail_after or None, when=_FALLBACK)
+_FAIL_AFTER = to(f"{_S}.max_fallback_rollouts", lambda r: r.vllm_logprob_fail_after or None, when=_FALLBACK)
 _LOGIT_PENALTY = number("a number from -2 to 2", lambda x: -2 <= x <= 2)
 _RAN_AT_ONE = "documented as {}, but the original ran at 1 whatever it said"
 _SHORT_TIMEOUT = 60
@@ -89,7 +89,7 @@ _OPTIONS = [
             option("vllm_url", NAME, "http://localhost:8000", f"{_S}.url", remark="`/generate` may follow"),
             option("vllm_request_timeout", POSITIVE, 600.0, f"{_S}.request_timeout", dormant=True),
             option("vllm_max_retries", WHOLE, 4, f"{_S}.max_retries", dormant=True),
-            option("vllm_retry_sleep", AMOUNT, 0.5, f"{_S}.retry_sleep", dormant=True),
+            option("vllm_retry_sleep", AMOUNT, 0.5, f"{_S}.retry_wait_seconds", dormant=True),
             option("vllm_max_completion_rounds", WHOLE, 0, _TOP_UPS, dormant=True),
             option("vllm_backfill_with_model", FLAG, True, f"{_S}.backfill", dormant=True),
             option("vllm_logprob_fallback", FLAG, False, f"{_S}.logprob_fallback", dormant=True),

@@ -71,7 +71,7 @@ _OPTIONS = [
                 *only(
                     _EMA,
                     option("maxent_reference_ema_beta", SHARE, 0.995, "model.reference.ema.momentum"),
-                    option("maxent_reference_ema_update_interval", COUNT, 10, "model.reference.ema.interval"),
+                    option("maxent_reference_ema_update_interval", COUNT, 10, "model.reference.ema.every_n_steps"),
                     option("maxent_reference_ema_warmup_steps", WHOLE, 100, "model.reference.ema.warmup_steps"),
                 ),
             ),

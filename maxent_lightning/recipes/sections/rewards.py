@@ -102,10 +102,10 @@ _OPTIONS = [
     _setting("cosine_max_value_wrong", NUMBER, -0.5, "cosine", "cosine.max_value_wrong"),
     _setting("cosine_min_value_correct", NUMBER, 0.5, "cosine", "cosine.min_value_correct"),
     _setting("cosine_max_value_correct", NUMBER, 1.0, "cosine", "cosine.max_value_correct"),
-    _setting("cosine_max_len", COUNT, 1000, "cosine", "cosine.max_len"),
+    _setting("cosine_max_len", COUNT, 1000, "cosine", "cosine.max_length"),
     _setting("repetition_n_grams", COUNT, 3, "repetition_penalty", "repetition.n_grams"),
     _setting("repetition_max_penalty", PENALTY, -1.0, "repetition_penalty", "repetition.max_penalty"),
-    _setting("max_completion_len", COUNT, 16384, "soft_overlong_punishment", "overlong.max_len"),
+    _setting("max_completion_len", COUNT, 16384, "soft_overlong_punishment", "overlong.max_length"),
     _setting("soft_punish_cache", COUNT, 4096, "soft_overlong_punishment", "overlong.ramp"),
 ]
 

@@ -57,6 +57,7 @@ _SPELLING = _rules(
     (r"\\gt(?![a-z])", ">"),
     (r"\*\*", "^"),
     (r"\\times|\\ast|\*", r"\\cdot "),
+    (r"(?<=\d) ?[xX] ?(?=10 ?\^)", r"\\cdot "),
     (r"\\div(?![a-z])", "/"),
     (r"\\[lc]dots", r"\\dots"),
     (r"\\(?:mid|[lr]?vert)(?![a-z])", "|"),

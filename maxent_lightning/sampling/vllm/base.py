@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.config.method import MethodConfig
-from maxent_lightning.errors import require
+from maxent_lightning.errors import missing_extra, require
 from maxent_lightning.parallel import Parallel
 from maxent_lightning.sampling.sampler import Report, Sampler, Source
 
@@ -15,28 +15,32 @@ log = logging.getLogger(__name__)
 class VllmSampler(Sampler):
     """A sampler whose engine has a copy of the weights."""
 
-    def __init__(self, sync_interval: int, sync_tolerance: float | None, mismatch_cap: float) -> None:
-        at_least(1, "sampler", sync_interval=sync_interval, mismatch_cap=mismatch_cap)
+    def __init__(self, sync_every_n_steps: int, sync_tolerance: float | None, mismatch_cap: float) -> None:
+        at_least(1, "sampler", sync_every_n_steps=sync_every_n_steps, mismatch_cap=mismatch_cap)
         above(0, "sampler", sync_tolerance=sync_tolerance)
-        self.sync_interval, self.sync_tolerance, self.mismatch_cap = sync_interval, sync_tolerance, mismatch_cap
+        self.sync_every_n_steps, self.sync_tolerance, self.mismatch_cap = (
+            sync_every_n_steps,
+            sync_tolerance,
+            mismatch_cap,
+        )
         self._report = Report()
 
     def setup(self, config: MethodConfig, longest_prompt: int, parallel: Parallel) -> None:
-        if self.sync_interval > 1 and not config.uses_sampler_logprobs and parallel.rank == 0:
+        if self.sync_every_n_steps > 1 and not config.uses_sampler_logprobs and parallel.rank == 0:
             remedy = (
                 "With top-p, top-k or penalties nothing corrects for that."
                 if config.generation.is_filtered
                 else "To clip against those weights, set model.update.behavior_logprobs to sampler."
             )
-            log.warning("With sampler.sync_interval above 1, rollouts come from old weights. %s", remedy)
+            log.warning("With sampler.sync_every_n_steps above 1, rollouts come from old weights. %s", remedy)
 
     def report(self) -> Report:
         report, self._report = self._report, Report()
         return report
 
     def _oldest_usable_step(self, source: Source) -> int:
-        return source.step - (self.sync_interval - 1 if source.allows_stale else 0)
+        return source.step - (self.sync_every_n_steps - 1 if source.allows_stale else 0)
 
 
 def require_vllm(needed_by: str) -> None:
-    require(find_spec("vllm"), f"{needed_by} needs vLLM. Install it with: pip install 'maxent-lightning[vllm]'")
+    require(find_spec("vllm"), missing_extra(needed_by, "vllm"))

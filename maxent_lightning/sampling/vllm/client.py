@@ -44,7 +44,7 @@ class Client:
     url: str
     timeout: float
     max_retries: int
-    retry_sleep: float
+    retry_wait_seconds: float
     counts: Counter[str] = field(default_factory=Counter)
 
     def get(self, route: str) -> Any:
@@ -70,7 +70,10 @@ class Client:
     def _call(self, method: str, route: str, body: dict[str, Any] | None) -> Any:
         call = f"The vLLM server at {self.url}, asked for {route},"
         retry = _CountedRetry(
-            self.max_retries, allowed_methods=None, status_forcelist=_PASSING_TROUBLE, backoff_factor=self.retry_sleep
+            self.max_retries,
+            allowed_methods=None,
+            status_forcelist=_PASSING_TROUBLE,
+            backoff_factor=self.retry_wait_seconds,
         )
         retry.counts, retry.raise_on_status, retry.respect_retry_after_header = self.counts, False, False
         options: dict[str, Any] = {"json": body, "headers": _headers(), "timeout": self.timeout, "retries": retry}

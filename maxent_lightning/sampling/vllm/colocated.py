@@ -41,7 +41,7 @@ class VllmColocatedSampler(VllmSampler):
         max_model_len: The engine's context in tokens; null means 4096 if the model allows it, or more if the run's
             prompts and completions need it.
         sleep: On a GPU, give the engine's memory back while the model trains.
-        sync_interval: Steps between syncs. Evaluation always gets the current weights.
+        sync_every_n_steps: Steps between syncs. Evaluation always gets the current weights.
         sync_tolerance: Largest mean gap between the engine's log-probabilities and the trainer's right after a sync;
             null means 0.001 for float32 on a CPU, and otherwise 0.2.
         mismatch_cap: Bound on the weight that corrects a token for the gap between the two probabilities.
@@ -50,15 +50,16 @@ class VllmColocatedSampler(VllmSampler):
 
     def __init__(
         self,
+        *,
         gpu_memory_utilization: float = 0.3,
         max_model_len: int | None = None,
         sleep: bool = True,
-        sync_interval: int = 1,
+        sync_every_n_steps: int = 1,
         sync_tolerance: float | None = None,
         mismatch_cap: float = 2.0,
         engine_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(sync_interval, sync_tolerance, mismatch_cap)
+        super().__init__(sync_every_n_steps, sync_tolerance, mismatch_cap)
         above(0, "sampler", gpu_memory_utilization=gpu_memory_utilization)
         between(0, 1, "sampler", gpu_memory_utilization=gpu_memory_utilization)
         at_least(1, "sampler", max_model_len=max_model_len)
@@ -85,7 +86,7 @@ class VllmColocatedSampler(VllmSampler):
             "enable_sleep_mode": self.sleep,
         }
         self._engine, self._synced_step = engine_for(self.engine_options | options | _FIXED_OPTIONS), None
-        self._rest(self._engine, keep_weights=self.sync_interval > 1)
+        self._rest(self._engine, keep_weights=self.sync_every_n_steps > 1)
 
     def sample(
         self, source: Source, requests: Sequence[Request], generation: GenerationConfig, listener: Listener
@@ -100,7 +101,7 @@ class VllmColocatedSampler(VllmSampler):
             self._fill(engine, order)
         finally:
             # After a training draw the next step replaces them, but an evaluation goes on with its next batch.
-            self._rest(engine, keep_weights=self.sync_interval > 1 or not source.allows_stale)
+            self._rest(engine, keep_weights=self.sync_every_n_steps > 1 or not source.allows_stale)
         return order.groups
 
     def close(self) -> None:

@@ -5,7 +5,6 @@ import uuid
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 from maxent_lightning.errors import ResumableError, UsageError
 from maxent_lightning.parallel import Parallel
@@ -18,7 +17,6 @@ from maxent_lightning.sampling.vllm.transfer import Transfer
 from maxent_lightning.sampling.vllm.weights import Weights, hand_over
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 _STATUS_TIMEOUT = 60.0
 NO_LOGPROBS = "The vLLM server returned no log-probabilities."
@@ -47,7 +45,7 @@ class Remote:
     ) -> None:
         self._client, self._inspect, self._transfer, self._parallel = client, inspect, transfer, parallel
         self._tolerance, self._may_lack_logprobs = tolerance, may_lack_logprobs
-        self.served = on_first_rank(parallel, inspect)
+        self.served = parallel.on_first_rank(inspect)
         self.step = -1
         """Of the weights that were last synced."""
         self.outage: str | None = None
@@ -59,7 +57,7 @@ class Remote:
         client = replace(self._client, counts=counts)
         try:
             asking = replace(client, max_retries=0) if self.outage else client  # wait for it once, not at every step
-            has_ours = on_first_rank(self._parallel, lambda: _read_stamp(asking)) == self._stamp
+            has_ours = self._parallel.on_first_rank(lambda: _read_stamp(asking)) == self._stamp
             if not has_ours:
                 self._meet_again(counts)
             if not (has_ours and oldest_step <= self.step <= source.step):
@@ -89,18 +87,18 @@ class Remote:
             counts["sampler/restarts"] += 1
             log.warning("The vLLM server was restarted, or another run uses it. Sending the weights again.")
         self._stamp = None
-        on_first_rank(self._parallel, self.close)
+        self._parallel.on_first_rank(self.close)
         try:
-            self.served = on_first_rank(self._parallel, self._inspect)
+            self.served = self._parallel.on_first_rank(self._inspect)
         except UsageError as error:
             raise ResumableError(str(error)) from error
 
     def _sync(self, source: Source, client: Client) -> None:
         self.step = -1
-        stamp = self._stamp = on_first_rank(self._parallel, lambda: f"step-{source.step}-{uuid.uuid4().hex}")
+        stamp = self._stamp = self._parallel.on_first_rank(lambda: f"step-{source.step}-{uuid.uuid4().hex}")
         hand_over(source, self.served.dtype, lambda weights: self._load(client, source, weights, stamp))
-        outputs = on_first_rank(self._parallel, lambda: client.complete(self.served.name, probe(source)))
-        is_ours = on_first_rank(self._parallel, lambda: _read_stamp(client)) == stamp
+        outputs = self._parallel.on_first_rank(lambda: client.complete(self.served.name, probe(source)))
+        is_ours = self._parallel.on_first_rank(lambda: _read_stamp(client)) == stamp
         if not (is_ours and (outputs := [output for output in outputs if output.token_ids])):
             raise ServerDown(f"The vLLM server at {client.url} was restarted or paused during a sync.")
         if all(output.logprobs for output in outputs):
@@ -124,11 +122,6 @@ class Remote:
             # It stays paused, because generating after a failed load would crash it.
             raise ResumableError(f"{error} {self._transfer.advice} Restart it before the next run.") from error
         client.post("/resume")
-
-
-def on_first_rank(parallel: Parallel, compute: Callable[[], Result]) -> Result:
-    """What `compute` returns or raises on rank 0, on every rank."""
-    return parallel.gather(lambda: [compute()] if parallel.rank == 0 else [])[0][0]
 
 
 def _read_stamp(client: Client) -> str:

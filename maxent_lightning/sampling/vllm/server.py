@@ -22,7 +22,7 @@ from maxent_lightning.sampling.vllm.base import VllmSampler, require_vllm
 from maxent_lightning.sampling.vllm.client import Client, ServerDown, base_url
 from maxent_lightning.sampling.vllm.flight import Flight
 from maxent_lightning.sampling.vllm.order import Order, check_limits
-from maxent_lightning.sampling.vllm.remote import NO_LOGPROBS, Remote, on_first_rank
+from maxent_lightning.sampling.vllm.remote import NO_LOGPROBS, Remote
 from maxent_lightning.sampling.vllm.served import inspect_server
 from maxent_lightning.sampling.vllm.transfer import FolderTransfer, Transfer
 
@@ -42,51 +42,52 @@ class VllmServerSampler(VllmSampler):
         sync_dir: For folder, a place that rank 0 and the server see under the same path; null means the temporary
             folder, which suits a server on this machine.
         nccl_host: For nccl, the address at which the server reaches rank 0; null means 127.0.0.1.
-        sync_interval: Steps between syncs. Evaluation always gets the current weights.
+        sync_every_n_steps: Steps between syncs. Evaluation always gets the current weights.
         sync_tolerance: Largest mean gap between the server's log-probabilities and the trainer's right after a sync;
             null means 0.001 for float32 on a CPU, and otherwise 0.2.
         sample_ahead: Sample the next rollout while this one trains, from weights that are one rollout old.
         mismatch_cap: Bound on the weight that corrects a token for the gap between the two probabilities.
         request_timeout: Seconds to wait for one request, its time in the server's queue included.
         max_retries: Times to repeat a request that timed out or failed.
-        retry_sleep: Seconds before a top-up. The wait between retries also grows from this.
+        retry_wait_seconds: Seconds before a top-up. The wait between retries also grows from this.
         max_top_ups: Further requests for the completions that a group still lacks; null means the group's size.
         backfill: Draw what is missing even then with the built-in sampler; false stops the run, with a checkpoint.
         logprob_fallback: If the server returns no log-probabilities, go on with the trainer's own, without the
             correction and without checking syncs; false stops the run.
-        logprob_fail_after: With that fallback, stop at this many such rollouts in a row; null means never.
+        max_fallback_rollouts: With that fallback, stop at this many such rollouts in a row; null means never.
     """
 
     def __init__(
         self,
         url: str = "http://localhost:8000",
+        *,
         weight_transfer: Literal["folder", "nccl"] = "folder",
         sync_dir: str | None = None,
         nccl_host: str | None = None,
-        sync_interval: int = 1,
+        sync_every_n_steps: int = 1,
         sync_tolerance: float | None = None,
         sample_ahead: bool = False,
         mismatch_cap: float = 2.0,
         request_timeout: float = 600.0,
         max_retries: int = 4,
-        retry_sleep: float = 0.5,
+        retry_wait_seconds: float = 0.5,
         max_top_ups: int | None = None,
         backfill: bool = True,
         logprob_fallback: bool = False,
-        logprob_fail_after: int | None = None,
+        max_fallback_rollouts: int | None = None,
     ) -> None:
-        super().__init__(sync_interval, sync_tolerance, mismatch_cap)
-        above(0, "sampler", request_timeout=request_timeout, logprob_fail_after=logprob_fail_after)
-        at_least(0, "sampler", max_retries=max_retries, retry_sleep=retry_sleep, max_top_ups=max_top_ups)
+        super().__init__(sync_every_n_steps, sync_tolerance, mismatch_cap)
+        above(0, "sampler", request_timeout=request_timeout, max_fallback_rollouts=max_fallback_rollouts)
+        at_least(0, "sampler", max_retries=max_retries, retry_wait_seconds=retry_wait_seconds, max_top_ups=max_top_ups)
         require(weight_transfer in ("folder", "nccl"), "sampler.weight_transfer must be folder or nccl.")
         require(sync_dir is None or weight_transfer == "folder", "sampler.sync_dir has no effect with nccl.")
         require(nccl_host is None or weight_transfer == "nccl", "sampler.nccl_host needs sampler.weight_transfer nccl.")
-        require(logprob_fallback or not logprob_fail_after, "sampler.logprob_fail_after needs logprob_fallback.")
-        require(not sample_ahead or sync_interval == 1, "sampler.sample_ahead needs sampler.sync_interval 1.")
-        self._client = Client(base_url(url), request_timeout, max_retries, retry_sleep)
+        require(logprob_fallback or not max_fallback_rollouts, "sampler.max_fallback_rollouts needs logprob_fallback.")
+        require(not sample_ahead or sync_every_n_steps == 1, "sampler.sample_ahead needs sampler.sync_every_n_steps 1.")
+        self._client = Client(base_url(url), request_timeout, max_retries, retry_wait_seconds)
         self.weight_transfer, self.sync_dir, self.nccl_host = weight_transfer, sync_dir, nccl_host
         self.sample_ahead, self.max_top_ups, self.backfill = sample_ahead, max_top_ups, backfill
-        self.logprob_fallback, self.logprob_fail_after = logprob_fallback, logprob_fail_after
+        self.logprob_fallback, self.max_fallback_rollouts = logprob_fallback, max_fallback_rollouts
         self._remote: Remote | None = None
         self._ahead: Flight | None = None
         self._steps_without_logprobs: set[int] = set()
@@ -101,7 +102,7 @@ class VllmServerSampler(VllmSampler):
         )
         self.close()
         transfers: list[Transfer] = []
-        on_first_rank(parallel, lambda: transfers.append(self._make_transfer()))
+        parallel.on_first_rank(lambda: transfers.append(self._make_transfer()))
         inspect = partial(inspect_server, self._client, config.policy, self.weight_transfer == "nccl")
         try:
             self._remote = Remote(
@@ -125,7 +126,7 @@ class VllmServerSampler(VllmSampler):
         rounds, missing = max(used for used, _ in shares), sum(left for _, left in shares)
         while missing and rounds < most_rounds:
             if rounds:
-                sleep(self._client.retry_sleep)
+                sleep(self._client.retry_wait_seconds)
             if not self._refresh(source):
                 break
             missing = sum(source.parallel.gather(lambda: self._ask(source, order)))
@@ -224,8 +225,8 @@ class VllmServerSampler(VllmSampler):
         if not self._steps_without_logprobs and source.parallel.rank == 0:
             log.warning("%s Going on with the trainer's own, without the correction or checks of syncs.", NO_LOGPROBS)
         self._steps_without_logprobs.add(source.step)
-        if len(self._steps_without_logprobs) == self.logprob_fail_after:
-            raise ResumableError(f"{NO_LOGPROBS} That makes sampler.logprob_fail_after rollouts in a row.")
+        if len(self._steps_without_logprobs) == self.max_fallback_rollouts:
+            raise ResumableError(f"{NO_LOGPROBS} That makes sampler.max_fallback_rollouts rollouts in a row.")
 
     def _backfill(self, source: Source, order: Order, missing: int, problem: str | None) -> None:
         cause = next(filter(None, source.parallel.gather(lambda: problem)), "The vLLM server left requests unfinished.")

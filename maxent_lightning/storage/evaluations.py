@@ -1,0 +1,61 @@
+"""An evaluation on disk: `step-<6 digits>/prompts.jsonl`, and beside it `summary.json`, which marks it as whole."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from maxent_lightning.formats import versioned
+from maxent_lightning.storage import files
+from maxent_lightning.storage.layout import EVALUATIONS
+
+PROMPTS, SUMMARY = "prompts.jsonl", "summary.json"
+VALIDATION_JOB = "eval"
+
+
+def job_folder(run: Path, job: str = VALIDATION_JOB, *, in_training: bool = True) -> Path:
+    """`validate` has a folder of its own, as it may measure another model at a step that the run has stored."""
+    return run / EVALUATIONS / job if in_training else run / EVALUATIONS / "validate" / job
+
+
+def step_folder(job: Path, step: int) -> Path:
+    return job / f"step-{step:06d}"
+
+
+def begin(folder: Path) -> None:
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        _clear(folder)
+
+
+def add_records(folder: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with files.writing(folder), (folder / PROMPTS).open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(record, default=str) + "\n" for record in records)
+
+
+def finish(folder: Path, step: int, metrics: Mapping[str, float], settings: Mapping[str, Any]) -> None:
+    files.write_json(folder / SUMMARY, versioned({"step": step, "settings": settings, "metrics": metrics}))
+
+
+def finished(job: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    return {step: folder for step, folder in _by_step(job).items() if (folder / SUMMARY).exists()}
+
+
+def forget_after(job: Path, step: int) -> None:
+    """Remove the results of steps that are about to be taken again."""
+    for each, folder in _by_step(job).items():
+        if each > step:
+            _clear(folder)
+            if not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def _by_step(job: Path) -> dict[int, Path]:
+    numbered = ((folder.name.removeprefix("step-"), folder) for folder in job.glob("step-*"))
+    return dict(sorted((int(number), folder) for number, folder in numbered if number.isdecimal()))
+
+
+def _clear(folder: Path) -> None:
+    for name in (SUMMARY, PROMPTS):
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,13 @@
+"""The names in a run's directory, but for those of its checkpoints."""
+
+CONFIG = "config.yaml"
+METRICS = "metrics.csv"
+WARNINGS = "warnings.json"
+REPORT = "report.html"
+FINAL = "final"
+AVERAGED = "averaged"
+EVALUATIONS = "evaluations"
+COMPLETIONS = "rich_completions"
+HUB_RECORD = "hub.json"
+"""Shows that the model on a branch of the Hub is this run's own."""
+WANDB_ID = "wandb_id.json"
