@@ -13,10 +13,10 @@ from lightning.pytorch import LightningModule, Trainer
 from maxent_lightning.callbacks.evaluating.benchmarks import SUITE, Attempt, benchmark_sources
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
 from maxent_lightning.callbacks.evaluating.results import StepResults, results_folder
-from maxent_lightning.callbacks.evaluating.run import data_of
 from maxent_lightning.callbacks.evaluating.schedule import Schedule
 from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
 from maxent_lightning.callbacks.evaluating.sets import Sets, check_rewards, load_sets, longest_prompt, model_context
+from maxent_lightning.callbacks.host import data_of
 from maxent_lightning.config.checks import above, at_least, between
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig

@@ -17,8 +17,9 @@ from maxent_lightning.callbacks.saving import model_writer, new_folder, write_mo
 from maxent_lightning.callbacks.signals import StopRequest
 from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.errors import ResumableError, require
+from maxent_lightning.formats import VERSION, check_version, versioned
 from maxent_lightning.storage import checkpoints, files
-from maxent_lightning.storage.checkpoints import CONTROLLER_STATE, FORMAT_VERSION, TRAINER_STATE, TRAINING_STATE
+from maxent_lightning.storage.checkpoints import CONTROLLER_STATE, TRAINER_STATE, TRAINING_STATE
 
 
 @runtime_checkable
@@ -135,10 +136,12 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._random_states and self._position:  # it is this callback that saves
             checkpoint["loops"]["fit_loop"] = self._position
-            checkpoint[self.state_key] = {"version": FORMAT_VERSION, "random_states": self._random_states}
+            checkpoint[self.state_key] = versioned({"random_states": self._random_states})
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self._random_states = checkpoint.get(self.state_key, {}).get("random_states", [])
+        state = checkpoint.get(self.state_key, versioned({"random_states": []}))
+        check_version(state)
+        self._random_states = state["random_states"]
 
     def _consider(self, trainer: Trainer, module: LightningModule, *, is_due: bool) -> None:
         """Save if that is due or the step is the best so far, but never the same step twice."""
@@ -170,9 +173,7 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
 
     def _seal(self, trainer: Trainer, module: LightningModule, draft: Path) -> None:
         if isinstance(module, Controlled):
-            files.write_json(
-                draft / CONTROLLER_STATE, {"format_version": FORMAT_VERSION} | module.controls.state_dict()
-            )
+            files.write_json(draft / CONTROLLER_STATE, versioned(module.controls.state_dict()))
         files.write_json(draft / TRAINER_STATE, self._trainer_state(trainer))
         checkpoints.write_manifest(draft)
 
@@ -181,7 +182,7 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
         rows = next((each.table.rows for each in callbacks_of(trainer) if isinstance(each, MetricsFile)), {})
         history = [{"step": step} | {k: v for k, v in row.items() if math.isfinite(v)} for step, row in rows.items()]
         return {
-            "format_version": FORMAT_VERSION,
+            "version": VERSION,
             "global_step": trainer.global_step,
             "num_input_tokens_seen": int(trainer.callback_metrics.get("train/num_tokens", 0)),
             "max_steps": trainer.max_steps,

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
 from maxent_lightning.callbacks.evaluating.results import StepResults, results_folder
-from maxent_lightning.callbacks.evaluating.run import data_of, run_of
+from maxent_lightning.callbacks.evaluating.run import run_of
 from maxent_lightning.callbacks.evaluating.schedule import Schedule
 from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
 from maxent_lightning.callbacks.evaluating.sets import (
@@ -19,6 +19,7 @@ from maxent_lightning.callbacks.evaluating.sets import (
     longest_prompt,
     model_context,
 )
+from maxent_lightning.callbacks.host import data_of
 from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig

@@ -10,13 +10,12 @@ from maxent_lightning.callbacks.diagnosing.checks import CHECKS, Kind
 from maxent_lightning.callbacks.diagnosing.history import History
 from maxent_lightning.callbacks.diagnosing.remedies import Setup
 from maxent_lightning.callbacks.directory import RunWriter, run_directory
-from maxent_lightning.callbacks.evaluating.run import data_of
-from maxent_lightning.callbacks.host import Acting, Controlled, on_first_rank
+from maxent_lightning.callbacks.host import Acting, Controlled, data_of, on_first_rank
 from maxent_lightning.errors import require
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.storage.warnings import RunWarning, write_warnings
 
 log = logging.getLogger(__name__)
-_STATE_VERSION = 1
 
 
 class HealthCheck(RunWriter):
@@ -72,10 +71,10 @@ class HealthCheck(RunWriter):
 
     def state_dict(self) -> dict[str, Any]:
         warnings = [asdict(warning) for warning in self.warnings]
-        return {"version": _STATE_VERSION, "history": asdict(self._history), "warnings": warnings}
+        return versioned({"history": asdict(self._history), "warnings": warnings})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        require(state_dict["version"] <= _STATE_VERSION, "The checkpoint is from a later release of maxent-lightning.")
+        check_version(state_dict)
         self._history = History(**state_dict["history"])
         self.warnings = [RunWarning(**warning) for warning in state_dict["warnings"]]
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.control import Controls
+from maxent_lightning.data import PromptDataModule
 from maxent_lightning.errors import require
 from maxent_lightning.parallel import Parallel, parallel_for
 from maxent_lightning.sampling.actor import Actor
@@ -60,6 +61,11 @@ def parallel_of(module: LightningModule) -> Parallel:
 
 def on_first_rank(module: LightningModule, work: Callable[[], Value]) -> Value:
     return parallel_of(module).on_first_rank(work)
+
+
+def data_of(trainer: Trainer) -> PromptDataModule | None:
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    return data if isinstance(data, PromptDataModule) else None
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

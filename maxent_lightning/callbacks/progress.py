@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar as Bar
 from rich.table import Table
 from rich.text import Text
 
-from maxent_lightning.callbacks.host import Acting
+from maxent_lightning.callbacks.host import Acting, callbacks_of
 from maxent_lightning.config.checks import above
 from maxent_lightning.evaluation.terminal import plain, visible
 
@@ -29,13 +29,13 @@ class ProgressBar(callbacks.ProgressBar):
     Where standard output is not a terminal, it prints a plain line for each step instead.
 
     Args:
-        heartbeat: Without a terminal, the seconds of silence after which a line says how far sampling has come.
+        heartbeat_seconds: Without a terminal, the silence after which a line says how far sampling has come.
     """
 
-    def __init__(self, heartbeat: float = 30.0) -> None:
+    def __init__(self, *, heartbeat_seconds: float = 30.0) -> None:
         super().__init__()
-        above(0, "progress", heartbeat=heartbeat)
-        self.heartbeat = heartbeat
+        above(0, "progress", heartbeat_seconds=heartbeat_seconds)
+        self.heartbeat_seconds = heartbeat_seconds
         self._is_enabled = True
         self._live: Live | None = None
         self._reset(step=0, total=None)
@@ -127,7 +127,7 @@ class ProgressBar(callbacks.ProgressBar):
     def _watch(self, share: float) -> None:
         start, end = self._span
         self._share = start + share * (end - start)
-        if not self._live and monotonic() - self._last_output >= self.heartbeat:
+        if not self._live and monotonic() - self._last_output >= self.heartbeat_seconds:
             self.print(visible(f"  {self._activity} {self._share:.0%}"))
 
     def _show_step(self) -> None:
@@ -156,7 +156,7 @@ class ProgressBar(callbacks.ProgressBar):
         left = math.inf
         if self._total is not None:
             left = elapsed / (self._step - self._first_step) * (self._total - self._step)
-        for timer in self.trainer.callbacks:  # type: ignore[attr-defined]
+        for timer in callbacks_of(self.trainer):
             if isinstance(timer, callbacks.Timer) and (allowed := timer.time_remaining()) is not None:
                 left = min(left, allowed)
         return f"{_clock(elapsed)} elapsed" if left == math.inf else f"{_clock(left)} left"

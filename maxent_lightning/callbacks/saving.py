@@ -12,8 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from maxent_lightning.callbacks.directory import resumed_from
-from maxent_lightning.callbacks.host import Acting, Controlled, as_host, on_first_rank, parallel_of
-from maxent_lightning.data import PromptDataModule
+from maxent_lightning.callbacks.host import Acting, Controlled, as_host, data_of, on_first_rank, parallel_of
 from maxent_lightning.errors import UsageError
 from maxent_lightning.storage import files
 from maxent_lightning.storage.checkpoints import is_ours
@@ -71,12 +70,8 @@ def model_writer(module: LightningModule, model: nn.Module | None = None) -> Mod
 
 
 def _tokenizer_as_trained(module: LightningModule) -> PreTrainedTokenizerBase:
-    tokenizer, data = as_host(module).tokenizer, module.trainer.datamodule  # type: ignore[attr-defined]
-    if (
-        isinstance(data, PromptDataModule)
-        and data.prompt_format.template == "chat"
-        and data.prompt_config.chat_template
-    ):
+    tokenizer, data = as_host(module).tokenizer, data_of(module.trainer)
+    if data and data.prompt_format.template == "chat" and data.prompt_config.chat_template:
         tokenizer = copy(tokenizer)
         tokenizer.chat_template = data.prompt_config.chat_template
     return tokenizer

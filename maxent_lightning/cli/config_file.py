@@ -34,7 +34,7 @@ class ConfigFile(RunWriter):
 
 def without_secrets(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The settings, and the keys that lost something. Libraries then read their secrets from the environment."""
-    withheld = []
+    withheld: list[str] = []
 
     def clean(value: Any, keys: tuple[str, ...]) -> Any:
         if isinstance(value, dict):

@@ -43,7 +43,8 @@ def short_errors() -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise UsageError(_extra_to_install(str(error)) or f"A package is missing: {error}") from error
     except ValueError as error:
-        if isinstance(error.__cause__, UsageError):  # jsonargparse wraps what the check of an optional group raises
+        # jsonargparse wraps what the check of an optional group raises. Where we wrap it, we have added the setting.
+        if isinstance(error.__cause__, UsageError) and not isinstance(error, UsageError):
             raise error.__cause__ from None
         if problem := _class_problem(str(error)):
             raise UsageError(_extra_to_install(problem) or problem) from error

@@ -66,7 +66,7 @@ def _nulls_inside(value: Any, hint: Any, key: str) -> Iterator[str]:
             for index, item in enumerate(value):
                 yield from _nulls_inside(item, item_hint, f"{key}.{index}")
     elif isinstance(value, Namespace | dict):
-        kind = next(filter(is_dataclass, options), None)
+        kind: Any = next(filter(is_dataclass, options), None)
         if str(value.get("class_path")).startswith("maxent_lightning."):
             kind, value = resolve_name(value["class_path"]), value.get("init_args", {})
         for name, parameter in signature(kind).parameters.items() if kind else ():

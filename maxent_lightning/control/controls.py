@@ -24,6 +24,9 @@ class Controls:
             self._controllers["adaptive_alpha"] = AdaptiveAlpha(config.adaptive_alpha, objective.alpha)
         if config.target_entropy:
             self._controllers["target_entropy"] = TargetEntropy(config.target_entropy, objective.alpha)
+            # Not before the entropy is known to be low: if the first rollout has no signal, Adam would scale the term,
+            # however small, up to a full step towards noise.
+            self.coefficients = replace(self.coefficients, alpha=config.target_entropy.min)
         if config.meta:
             self._controllers["meta"] = MetaController(config.meta, config.tau)
         elif config.tau:

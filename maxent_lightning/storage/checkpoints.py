@@ -7,10 +7,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from maxent_lightning.errors import UsageError, require
+from maxent_lightning.errors import UsageError
+from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.storage.files import read_json, write_json
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TRAINING_STATE = "training.ckpt"
 """Lightning's checkpoint: a file, or a folder under a strategy that shards it."""
@@ -56,7 +56,7 @@ def write_manifest(folder: Path) -> None:
     # trainer_state.json is left out because a later validation of the same weights can make them the best.
     files = [path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != TRAINER_STATE]
     digests = {path.relative_to(folder).as_posix(): _digest(path) for path in files}
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "sha256": digests})
+    write_json(folder / MANIFEST, versioned({"sha256": digests}))
 
 
 def verify(folder: Path, *, model_only: bool = False) -> None:
@@ -95,11 +95,12 @@ def weight_faults(folder: Path) -> Iterable[str]:
 def _manifest_faults(folder: Path, model_only: bool) -> Iterable[str]:
     for name in [MANIFEST] if model_only else [MANIFEST, TRAINER_STATE]:
         try:
-            version = read_json(folder / name)["format_version"]
+            check_version(read_json(folder / name), folder)
+        except UsageError:
+            raise
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             yield f"{name} is missing or cannot be read"
             return
-        require(version == FORMAT_VERSION, f"{folder} is from a later release. Upgrade maxent-lightning.")
     for name, digest in read_json(folder / MANIFEST)["sha256"].items():
         if model_only and not _belongs_to_model(name.split("/")[0]):
             continue

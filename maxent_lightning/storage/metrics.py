@@ -7,7 +7,6 @@ from pathlib import Path
 
 from maxent_lightning.storage.files import write_text, writing
 
-METRICS = "metrics.csv"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 

@@ -15,17 +15,23 @@ from maxent_lightning.storage.checkpoints import (
     list_checkpoints,
     verify,
 )
-from maxent_lightning.storage.metrics import METRICS, MetricsTable
-from maxent_lightning.storage.warnings import WARNINGS
+from maxent_lightning.storage.layout import (
+    AVERAGED,
+    COMPLETIONS,
+    CONFIG,
+    EVALUATIONS,
+    FINAL,
+    HUB_RECORD,
+    METRICS,
+    REPORT,
+    WARNINGS,
+)
+from maxent_lightning.storage.metrics import MetricsTable
 
 log = logging.getLogger(__name__)
 
-FINAL = "final"
-AVERAGED = "averaged"
-CONFIG = "config.yaml"
-HUB_RECORD = "hub.json"
-_RESULTS_BY_STEP = ("evaluations", "rich_completions")
-_OTHER_RESULTS = (*_RESULTS_BY_STEP, "report.html", HUB_RECORD, WARNINGS)
+_RESULTS_BY_STEP = (EVALUATIONS, COMPLETIONS)
+_OTHER_RESULTS = (*_RESULTS_BY_STEP, REPORT, HUB_RECORD, WARNINGS)
 
 
 def require_writable(run: Path) -> None:

@@ -51,7 +51,7 @@ def test_what_a_checkpoint_holds(model_dir, tmp_path):
     assert AutoTokenizer.from_pretrained(folder).get_vocab() == module.tokenizer.get_vocab()
     assert json.loads((folder / "controller_state.json").read_text())["beta"] == 0.25
     state = state_of(folder)
-    assert [state[key] for key in ("format_version", "global_step", "max_steps", "save_steps")] == [1, 2, 2, 500]
+    assert [state[key] for key in ("version", "global_step", "max_steps", "save_steps")] == [1, 2, 2, 500]
     assert [row["step"] for row in state["log_history"]] == [1, 2]
     assert state["num_input_tokens_seen"] == state["log_history"][-1]["train/num_tokens"] > 0
 

@@ -25,7 +25,7 @@ def test_without_a_terminal_each_step_is_a_plain_line(model_dir, tmp_path, capsy
 
 
 def test_a_heartbeat_follows_sampling_and_a_whole_set(model_dir, tmp_path, capsys):
-    train(model_dir, tmp_path, [Evaluation(batch_size=1), ProgressBar(heartbeat=1e-9)], 1, trainer=SHOWN)
+    train(model_dir, tmp_path, [Evaluation(batch_size=1), ProgressBar(heartbeat_seconds=1e-9)], 1, trainer=SHOWN)
     output = capsys.readouterr().out
     for activity in ("sampling", r"evaluating data \(sampled\)"):
         shares = [int(share) for share in re.findall(rf"  {activity} (\d+)%", output)]
@@ -33,7 +33,7 @@ def test_a_heartbeat_follows_sampling_and_a_whole_set(model_dir, tmp_path, capsy
 
 
 def test_it_follows_validate(model_dir, tmp_path, capsys):
-    validate(model_dir, tmp_path, Evaluation(), ProgressBar(heartbeat=1e-9), trainer=SHOWN)
+    validate(model_dir, tmp_path, Evaluation(), ProgressBar(heartbeat_seconds=1e-9), trainer=SHOWN)
     assert "evaluating data (sampled) 100%" in capsys.readouterr().out
 
 

@@ -87,7 +87,7 @@ def test_last_does_not_start_afresh_over_damaged_checkpoints_or_a_final_model(mo
 
 def test_paths_that_are_no_checkpoints(model_dir, run):
     manifest = run / "checkpoint-1/manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
     for start, message in [
         (run, "Name a checkpoint, such as .*checkpoint-3"),
         (run / "final", "set model.policy.name_or_path"),

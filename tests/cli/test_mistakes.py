@@ -116,6 +116,7 @@ def test_a_bad_flag(config, no_weights, capsys, flags, named):
         ("data: {validation: [{source: a.csv, weight: null}]}", "data.validation.0.weight has no value"),
         ("sampler: {class_path: VllmServerSampler, init_args: {backfill: }}", "sampler.backfill has no value"),
         ("model: {policy: {name_or_path: ~/no-such-model}}", "there is no folder /"),
+        ("evaluation: {data: [missing.csv]}", "evaluation.data: There is no file"),
         ("seed_everything: 010\n", "without leading zeros"),
     ],
 )

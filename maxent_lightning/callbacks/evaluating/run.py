@@ -2,11 +2,10 @@
 
 from typing import Protocol, cast
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from transformers import PreTrainedTokenizerBase
 
 from maxent_lightning.config.method import MethodConfig
-from maxent_lightning.data import PromptDataModule
 from maxent_lightning.errors import require
 from maxent_lightning.learning.learner import Learner
 
@@ -22,11 +21,6 @@ class Run(Protocol):
 
 def run_of(module: LightningModule) -> Run | None:
     return cast(Run, module) if isinstance(vars(module).get("config"), MethodConfig) else None
-
-
-def data_of(trainer: Trainer) -> PromptDataModule | None:
-    data = trainer.datamodule  # type: ignore[attr-defined]
-    return data if isinstance(data, PromptDataModule) else None
 
 
 def tokenizer_of(module: LightningModule) -> PreTrainedTokenizerBase:

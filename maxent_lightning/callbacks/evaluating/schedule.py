@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from maxent_lightning.callbacks.evaluating.run import data_of, run_of
-from maxent_lightning.callbacks.host import interrupted
+from maxent_lightning.callbacks.evaluating.run import run_of
+from maxent_lightning.callbacks.host import data_of, interrupted
 from maxent_lightning.data import PromptStream
 from maxent_lightning.errors import require
 
