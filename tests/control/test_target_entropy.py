@@ -34,7 +34,7 @@ def test_the_rule_by_hand():
 @given(st.lists(st.floats(0, 12), min_size=1, max_size=40), st.floats(0.01, 0.5), st.sampled_from([0, 0.01]))
 def test_alpha_stays_in_bounds_and_falls_whenever_entropy_is_too_high(entropies, start, least):
     series = alphas(controls(start, nats=1, min=least, max=0.5), entropies)
-    for entropy, before, after in zip(entropies, [start, *series], series, strict=False):
+    for entropy, before, after in zip(entropies, [least, *series], series, strict=False):
         assert least <= after <= 0.5
         assert entropy <= 1.001 or after < before or after == least
 
@@ -55,7 +55,7 @@ def test_the_target_anneals_in_its_own_unit(unit, scale):
 
 
 def test_a_step_without_a_measurement_changes_nothing():
-    assert alphas(controls(fraction=0.5), [math.nan, 2, 0.5])[::2] == [0.1, alphas(controls(fraction=0.5), [2, 0.5])[1]]
+    assert alphas(controls(fraction=0.5), [math.nan, 2, 0.5])[::2] == [0, alphas(controls(fraction=0.5), [2, 0.5])[1]]
 
 
 def test_it_goes_on_from_its_saved_state():
@@ -78,6 +78,12 @@ def test_it_goes_on_from_its_saved_state():
 def test_contradictions_are_refused(groups, message, model_dir):
     with pytest.raises((UsageError, ValueError), match=message):
         make_module(model_dir, **groups)
+
+
+def test_a_run_that_starts_above_its_target_is_not_pushed_towards_noise(model_dir):
+    no_signal = {"functions": ["tests.support.runs.constant_reward"]}
+    run = fit(model_dir, rewards=no_signal, objective={"alpha": 0.1}, control={"target_entropy": {"fraction": 0.5}})
+    assert run.series("maxent/alpha") == run.series("grad_norm") == [0, 0]
 
 
 def low_token(completion_ids, **_):
