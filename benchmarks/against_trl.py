@@ -142,7 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("questions", type=Path, help="GSM8K's test.jsonl, from github.com/openai/grade-school-math")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--micro-batch-tokens", type=int, default=1024, help="ours")
+    parser.add_argument("--micro-batch-tokens", type=int, default=2048, help="ours; this is the default of a run too")
     parser.add_argument("--trl-micro-batch-rows", type=int, default=8, choices=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--steps", type=int, help="in place of each workload's own number")
     options = parser.parse_args()

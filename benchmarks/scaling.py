@@ -14,16 +14,18 @@ from benchmarks.isolated import print_table, run_isolated
 from benchmarks.workloads import checksum_reward
 
 QWEN_VOCABULARY, SMALL_VOCABULARY = 151_936, 1000
-USUAL = {"completion_length": 32, "prompts_per_rollout": 4, "group_size": 8}
+SIZES = [(192, 1, 8), (1920, 1, 8), (32, 4, 8), (32, 40, 8), (32, 4, 80)]
+"""Completion length, prompts per rollout, and group size."""
 
 
 def save_model(folder, vocab_size):
     import tokenizers
     import transformers
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(vocab_size)}, unk_token="0"))
+    vocabulary = {"<end>": 0} | {str(i): i for i in range(1, vocab_size)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<end>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(vocab_size=vocab_size, num_hidden_layers=2, tie_word_embeddings=True, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
@@ -65,7 +67,8 @@ def train(model, rows, steps, completion_length, prompts_per_rollout, group_size
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[Watch()], **quiet)
+    run, callbacks = tempfile.mkdtemp(dir=model.parent), [Watch(), ml.MetricsFile(), ml.HealthCheck()]
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, default_root_dir=run, callbacks=callbacks, **quiet)
     started = time.perf_counter()
     trainer.fit(module, ml.PromptDataModule(str(rows), prompts_per_rollout=prompts_per_rollout))
     return history[0], history[1:]
@@ -77,12 +80,18 @@ def main(folder):
     run_isolated(save_model, small, SMALL_VOCABULARY)
 
     table = []
-    for sizes in [USUAL, *(USUAL | {name: 10 * size} for name, size in USUAL.items())]:
-        (_, [(seconds, _)]), peak = run_isolated(train, large, rows, 1, *sizes.values())
-        logits = (
-            4e-9 * QWEN_VOCABULARY * sizes["completion_length"] * sizes["prompts_per_rollout"] * sizes["group_size"]
+    for length, prompts, group_size in SIZES:
+        (_, [(seconds, _)]), peak = run_isolated(train, large, rows, 1, length, prompts, group_size)
+        table.append(
+            {
+                "Completion length": length,
+                "Prompts": prompts,
+                "Group size": group_size,
+                "s/step": f"{seconds:.1f}",
+                "Peak GB": f"{peak:.2f}",
+                "All logits would be, GB": f"{4e-9 * QWEN_VOCABULARY * length * prompts * group_size:.1f}",
+            }
         )
-        table.append(sizes | {"s/step": f"{seconds:.1f}", "Peak GB": f"{peak:.2f}", "All logits, GB": f"{logits:.1f}"})
     print_table(table)
 
     table = []

@@ -27,7 +27,7 @@ from maxent_lightning.learning.learner import Learner
 from maxent_lightning.learning.progress import Progress
 from maxent_lightning.learning.statistics import group_metrics
 from maxent_lightning.parallel import Parallel, load_models, parallel_for
-from maxent_lightning.policy.allocator import keep_freed_memory
+from maxent_lightning.policy.allocator import keeping_freed_memory
 from maxent_lightning.policy.frozen import drop_frozen, restore_frozen
 from maxent_lightning.policy.loading import load_tokenizer
 from maxent_lightning.policy.model import Policy
@@ -100,19 +100,20 @@ class MaxEntGRPO(LightningModule):
     def training_step(self, stream: PromptStream, batch_idx: int) -> dict[str, Any]:
         """Returns the step's `metrics` and, if it began a rollout, that rollout's `groups` and `targets`."""
         clock, progress, outputs = Stopwatch(), self._progress, {}
-        if not progress.pending:
-            groups, metrics = self._sample_and_reward(stream, clock)
-            with clock("weigh"):
-                rollout = self.learner.weigh(groups)
-            progress.begin(self.learner.split(rollout), metrics | rollout.metrics)
-            outputs = {"groups": groups, "targets": rollout.targets}
+        with keeping_freed_memory(self.parallel.device):
+            if not progress.pending:
+                groups, metrics = self._sample_and_reward(stream, clock)
+                with clock("weigh"):
+                    rollout = self.learner.weigh(groups)
+                progress.begin(self.learner.split(rollout), metrics | rollout.metrics)
+                outputs = {"groups": groups, "targets": rollout.targets}
 
-        with clock("update"):
-            batch = progress.pending.pop(0)
-            metrics = progress.rollout_metrics | self.controls.metrics()
-            metrics |= self.learner.backward(batch, self.controls.coefficients, self.manual_backward)
-            metrics |= self._step_optimizer()
-            metrics |= self._steer(metrics)
+            with clock("update"):
+                batch = progress.pending.pop(0)
+                metrics = progress.rollout_metrics | self.controls.metrics()
+                metrics |= self.learner.backward(batch, self.controls.coefficients, self.manual_backward)
+                metrics |= self._step_optimizer()
+                metrics |= self._steer(metrics)
 
         metrics |= {"epoch": stream.epoch, "num_tokens": progress.tokens} | clock.metrics()
         return outputs | {"metrics": self._publish(metrics)}
@@ -231,12 +232,6 @@ class MaxEntGRPO(LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return make_optimizer(self.policy, self.config.optimizer, may_fuse=self.parallel.may_fuse_optimizer)
-
-    def on_fit_start(self) -> None:
-        keep_freed_memory(self.parallel.device, keep=True)
-
-    def on_fit_end(self) -> None:
-        keep_freed_memory(self.parallel.device, keep=False)
 
     def teardown(self, stage: str) -> None:
         self.rewards.close()

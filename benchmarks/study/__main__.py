@@ -14,11 +14,11 @@ from benchmarks.study.plot import plot
 from benchmarks.study.running import Planner, carry_out
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("runs/study"), help="the folder for the runs")
     parser.add_argument("--workers", type=int, default=2, help="runs at a time; each needs about 4 GB")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     first, second = (Planner(options.output, task) for task in design.TASKS)
 
     tuning = {arm: first.tuning(arm) for arm, each in design.ARMS.items() if len(each.candidates) > 1}
@@ -35,8 +35,9 @@ def main():
     carry_out([second.untrained(), *chain(*repeated.values())], options.workers)
 
     results.print_tuning(tuning, chosen)
-    results.print_arms(titled(first, reported))
-    results.print_arms(titled(second, repeated))
+    for planner, arms in [(first, reported), (second, repeated)]:
+        results.print_arms(titled(planner, arms))
+        results.print_rules(planner.folder.name)
     recovery[1] = reported["target_entropy"][0]
     results.print_recovery({factor * design.STARTING_ALPHA: recovery[factor] for factor in sorted(recovery)})
     plot(titled(first, reported), options.output / "study.png")

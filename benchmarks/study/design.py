@@ -61,7 +61,7 @@ ARMS = {
     "answer_entropy": Arm(
         "Answer entropy", {"0.9": dr_grpo(answer_entropy=0.9), "0.9, scaled": dr_grpo(scaled=True, answer_entropy=0.9)}
     ),
-    # Not tuned: it takes what its two parts chose.
+    # Added after answer entropy was seen to collapse on two reported seeds. Not tuned: these are its parts' values.
     "answer_and_target": Arm("Answer + target entropy", {"0.9, 0.25": targeted(0.25, answer_entropy=0.9)}),
 }
 
@@ -88,6 +88,15 @@ def graph_coloring(split):
     return rows
 
 
+RULES = {
+    "multiples": {"Rule: the next round ten": lambda problem: [str(problem["low"] // 10 * 10 + 10)] * 8},
+    "graph_coloring": {
+        "Rule: always 21": lambda _: ["21"] * 8,
+        "Rule: 21 and 13 in turn": lambda _: ["21", "13"] * 4,
+        "Rule: eight different guesses": lambda _: ["11", "12", "13", "21", "23", "31", "32", "33"],
+    },
+}
+"""Ways to give 8 answers that need no arithmetic, or no look at the graph. They show what a score is worth."""
 TASKS = {"multiples": multiples, "graph_coloring": graph_coloring}
 
 
@@ -104,8 +113,8 @@ def config(model, seed, train_file, held_out_file):
             **model,
         },
         "data": {
-            "train": {"source": str(train_file)},
-            "validation": [{"source": str(held_out_file), "name": "held_out"}],
+            "train": {"source": train_file},
+            "validation": [{"source": held_out_file, "name": "held_out"}],
             "prompt": {"prefill": r"\boxed{", "system_prompt": ""},
             "prompts_per_rollout": 4,
         },

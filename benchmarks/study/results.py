@@ -1,11 +1,14 @@
 """Choosing among finished runs, and their scores with intervals."""
 
+import json
+
 import numpy as np
 
 from benchmarks.isolated import print_table
 from benchmarks.study import design
 from maxent_lightning.reporting.scores import last_scores, score_table
 from maxent_lightning.reporting.statistics import difference_interval, mean_interval
+from maxent_lightning.tasks import judge
 
 METRICS = {"mean@8": "mean_at_8", "pass@8": "pass_at_8", "distinct@8": "distinct_at_8", "coverage": "coverage_at_8"}
 
@@ -49,10 +52,12 @@ def print_arms(arms):
         ]
     )
     baseline = arms[design.ARMS[design.BASELINE].title]
+    baseline_distinct = scores(baseline, "distinct@8").mean()
     print_table(
         [
             {"Minus GRPO": title}
             | {metric: "{:+.2f} ({:+.2f} to {:+.2f})".format(*difference(runs, baseline, metric)) for metric in METRICS}
+            | {"distinct@8, times GRPO's": f"{scores(runs, 'distinct@8').mean() / baseline_distinct:.2f}"}
             for title, runs in arms.items()
             if runs is not baseline and len(runs) == len(baseline)
         ]
@@ -71,4 +76,17 @@ def print_recovery(runs):
             | {title: f"{late[f'train/maxent/{name}'].mean():.2f}" for title, name in columns.items()}
             | {metric: f"{scores([run], metric).mean():.2f}" for metric in METRICS}
         )
+    print_table(rows)
+
+
+def print_rules(task):
+    rows = []
+    for title, rule in design.RULES[task].items():
+        by_prompt = []
+        for row in design.TASKS[task]("test"):
+            verdicts = [judge(row["answer"], answer) for answer in rule(json.loads(row["answer"]))]
+            right = [verdict.key for verdict in verdicts if verdict.correct]
+            by_prompt.append((len(right) / 8, bool(right), len(set(right)), len(set(right)) / row["answer_mode_count"]))
+        means = np.mean(by_prompt, axis=0)
+        rows.append({"Arm": title} | {metric: f"{mean:.2f}" for metric, mean in zip(METRICS, means, strict=True)})
     print_table(rows)

@@ -2,11 +2,12 @@
 
 import contextvars
 import gc
+import hashlib
 import json
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,26 +19,39 @@ from maxent_lightning.cli import main
 
 @dataclass(frozen=True)
 class Run:
-    folder: Path
+    task: Path
+    """The task's folder. The run works in it, so that its config holds no path of this machine."""
+    name: str
     config: dict
 
     @property
+    def folder(self):
+        return self.task / self.name
+
+    @property
+    def record(self):
+        """What the run depends on, apart from the code."""
+        data = self.config["data"]
+        files = [self.task / source["source"] for source in (data["train"], *data["validation"])]
+        return {"config": self.config, "prompts": [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]}
+
+    @property
     def is_done(self):
-        """A run that was cut short, or whose config has changed since, starts again."""
-        record = self.folder / "done.yaml"
-        return record.exists() and yaml.safe_load(record.read_text(encoding="utf-8")) == self.config
+        """A run that was cut short, or whose config or prompts have changed since, starts again."""
+        done = self.folder / "done.json"
+        return done.exists() and json.loads(done.read_text(encoding="utf-8")) == self.record
 
 
 class Planner:
     """Names the runs of one task, and writes its prompts where they read them."""
 
     def __init__(self, root, task):
-        self.folder = root / task
+        self.folder = root.resolve() / task
         self.folder.mkdir(parents=True, exist_ok=True)
         sizes = {"train": None, "dev": design.TUNING_PROMPTS, "test": design.TEST_PROMPTS}
         for split, size in sizes.items():
             lines = [json.dumps(row) + "\n" for row in design.TASKS[task](split)[:size]]
-            self._file(split).write_text("".join(lines), encoding="utf-8")
+            (self.folder / f"{split}.jsonl").write_text("".join(lines), encoding="utf-8")
 
     def tuning(self, arm):
         """A run for each candidate."""
@@ -64,10 +78,7 @@ class Planner:
         return self._run(f"recovery/times-{factor:g}", model, design.SEEDS[0], "test")
 
     def _run(self, name, model, seed, split):
-        return Run(self.folder / name, design.config(model, seed, self._file("train"), self._file(split)))
-
-    def _file(self, split):
-        return self.folder / f"{split}.jsonl"
+        return Run(self.folder, name, design.config(model, seed, "train.jsonl", f"{split}.jsonl"))
 
 
 def carry_out(runs, workers):
@@ -80,12 +91,15 @@ def carry_out(runs, workers):
 
 def _carry_out(run):
     run.folder.mkdir(parents=True, exist_ok=True)
-    (run.folder / "done.yaml").unlink(missing_ok=True)
-    path = run.folder / "started.yaml"
-    path.write_text(yaml.safe_dump(run.config), encoding="utf-8")
-    with (run.folder / "log.txt").open("w", 1, encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
-        arguments = ["fit", "--config", str(path), "--trainer.default_root_dir", str(run.folder)]
-        contextvars.Context().run(main, arguments)  # the argument parser keeps the run alive in a context variable
+    done, config, log_file = (run.folder / name for name in ("done.json", "arm.yaml", "log.txt"))
+    done.unlink(missing_ok=True)
+    config.write_text(yaml.safe_dump(run.config), encoding="utf-8")
+    arguments = ["fit", "--config", str(config), "--trainer.default_root_dir", run.name]
+    with chdir(run.task), log_file.open("w", 1, encoding="utf-8") as log, redirect_stdout(log), redirect_stderr(log):
+        try:
+            contextvars.Context().run(main, arguments)  # the argument parser keeps the run alive in a context variable
+        except SystemExit:
+            raise SystemExit(f"A run stopped early. See {log_file}") from None
     gc.collect()
-    path.rename(run.folder / "done.yaml")
+    done.write_text(json.dumps(run.record), encoding="utf-8")
     return run.folder

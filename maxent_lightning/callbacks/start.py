@@ -14,6 +14,7 @@ from maxent_lightning.config.policy import LoraConfig
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.parallel import check_can_resume
 from maxent_lightning.storage.checkpoints import (
+    ADAPTER_CONFIG,
     CONTROLLER_STATE,
     TRAINER_STATE,
     TRAINING_STATE,
@@ -22,6 +23,7 @@ from maxent_lightning.storage.checkpoints import (
     list_checkpoints,
     verify,
 )
+from maxent_lightning.storage.files import read_json
 from maxent_lightning.storage.original import read_controller_state
 from maxent_lightning.storage.run import best_checkpoint, last_checkpoint
 
@@ -86,6 +88,13 @@ def _find(run: Path, checkpoint: str | PathLike[str], training: bool) -> Path | 
 def _require_same_kind(config: MethodConfig, folder: Path, training: bool) -> None:
     if holds_adapter(folder):
         require(config.policy.lora, f"{folder} holds a LoRA adapter. Set model.policy.lora as in its run.")
+        if (lora := config.policy.lora) and not lora.adapter and is_ours(folder):
+            stored = read_json(folder / ADAPTER_CONFIG)
+            require(
+                (lora.rank, lora.alpha) == (stored["r"], stored["lora_alpha"]),
+                f"{folder} was trained with model.policy.lora.rank {stored['r']} and alpha {stored['lora_alpha']:g}. "
+                "Set the same.",
+            )
     elif training or is_ours(folder):
         require(not config.policy.lora, f"{folder} holds a whole model, but model.policy.lora is set.")
 

@@ -11,7 +11,7 @@ from maxent_lightning.callbacks.host import on_first_rank
 from maxent_lightning.config.secrets import is_secret, scrubbed
 from maxent_lightning.config.yaml_files import PROSE, yaml_text
 from maxent_lightning.storage.files import write_text
-from maxent_lightning.storage.layout import CONFIG
+from maxent_lightning.storage.layout import CONFIG, CONFIG_HEADING
 
 _READ_BY_THE_MODEL = (*PROSE, "stop")
 """A link in a prompt is part of the experiment, and the run would not repeat without it."""
@@ -23,7 +23,7 @@ class ConfigFile(RunWriter):
     def __init__(self, resolved: dict[str, Any]) -> None:
         settings, withheld = without_secrets({key: value for key, value in resolved.items() if key != "ckpt_path"})
         notes = [
-            f"maxent-lightning {__version__}",
+            f"{CONFIG_HEADING} {__version__}",
             *(f"Secrets are left out of {json.dumps(key)}." for key in withheld),
         ]
         self._text = "".join(f"# {note}\n" for note in notes) + yaml_text(settings)

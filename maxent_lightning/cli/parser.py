@@ -1,8 +1,9 @@
 """LightningCLI's parser, with the checks on config files that it lacks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
+from functools import partial
 from inspect import signature
 from os import PathLike
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, Union, get_args, get_origin
 import jsonargparse
 import yaml
 from jsonargparse import Namespace
+from jsonargparse._actions import _ActionConfigLoad
 from jsonargparse._typehints import ActionTypeHint
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -27,15 +29,15 @@ class Parser(LightningArgumentParser):
     def parse_path(self, path: str | PathLike, *args: Any, **kwargs: Any) -> Namespace:
         """Read the file ourselves: jsonargparse would decode it by the locale, and keep the last of a repeated key."""
         file = Path(path).expanduser()
-        root = read_yaml(file)
-        for keys, node in walk(root):
-            require(
-                node.tag not in _NUMBER_TAGS or not _OCTAL_OR_BASE_60.fullmatch(str(node.value)),
-                f"{file}, line {node.start_mark.line + 1}: YAML would change the value of {'.'.join(keys)}. "
-                "Write a number without leading zeros, and a time or text in quotes.",
-            )
+        root = _read_config(file)
         with jsonargparse.Path(file).relative_path_context():
             return self.parse_string(yaml.serialize(root), file.name, *args, **kwargs)
+
+    def check_section_files(self) -> None:
+        """`--data data.yaml` and `data: data.yaml` do not go through `parse_path`. Call this once all sections exist."""
+        for action in self._actions:
+            if isinstance(action, _ActionConfigLoad):
+                vars(action)["_load_config"] = partial(_checking_first, action._load_config)
 
     def refuse_missing_values(self, config: Namespace) -> None:
         """jsonargparse lets `key:` with nothing after it pass for any type, and a switch would then be off."""
@@ -54,6 +56,23 @@ class Parser(LightningArgumentParser):
         except TypeError:
             return False
         return key not in (self.groups or {})
+
+
+def _read_config(file: Path) -> yaml.MappingNode:
+    root = read_yaml(file)
+    for keys, node in walk(root):
+        require(
+            node.tag not in _NUMBER_TAGS or not _OCTAL_OR_BASE_60.fullmatch(str(node.value)),
+            f"{file}, line {node.start_mark.line + 1}: YAML would change the value of {'.'.join(keys)}. "
+            "Write a number without leading zeros, and a time or text in quotes.",
+        )
+    return root
+
+
+def _checking_first(load: Callable[..., Any], value: Any, *args: Any) -> Any:
+    if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
+        _read_config(Path(jsonargparse.Path(value).absolute))
+    return load(value, *args)
 
 
 def _nulls_inside(value: Any, hint: Any, key: str) -> Iterator[str]:

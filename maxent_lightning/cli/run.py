@@ -101,6 +101,7 @@ class RunCLI(LightningCLI):
         add_sections(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        cast(Parser, parser).check_section_files()
         try:
             super().parse_arguments(parser, args)
         except argparse.ArgumentError as error:

@@ -29,7 +29,7 @@ class Controller(ABC):
 
     def __init__(self) -> None:
         self.state: dict[str, float] = {}
-        """All that the controller remembers. It is logged under these names."""
+        """All that the controller remembers. It is logged under these names, unless they begin with an underscore."""
 
     @abstractmethod
     def update(self, coefficients: Coefficients, measured: Measurements) -> Coefficients: ...

@@ -45,7 +45,8 @@ class Controls:
         """The coefficients of the coming step, and the controllers' state that led to them."""
         now = self.coefficients
         states = {name: value for each in self._controllers.values() for name, value in each.state.items()}
-        return {"maxent/alpha": now.alpha, "beta": now.beta, "tau": now.tau, **states}
+        shown = {name: value for name, value in states.items() if not name.startswith("_")}
+        return {"maxent/alpha": now.alpha, "beta": now.beta, "tau": now.tau, **shown}
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: controller.state_dict() for name, controller in self._controllers.items()}

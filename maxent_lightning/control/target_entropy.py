@@ -9,6 +9,8 @@ from maxent_lightning.rollout import Coefficients
 
 _GAIN = 6.0
 _LOOKAHEAD, _SMOOTHING = 0.5, 0.8
+_MOST_FALL = 10
+"""In one stay above the target. A long one would otherwise leave no level to answer a collapse with."""
 _TINY = 1e-8
 
 
@@ -23,26 +25,29 @@ class TargetEntropy(Controller):
         state, entropy, last_alpha = self.state, measured.entropy, coefficients.alpha
         if not math.isfinite(entropy):
             return coefficients
-        state.setdefault("maxent/first_entropy", max(entropy, _TINY))
+        state.setdefault("_first_entropy", max(entropy, _TINY))
         target = state["maxent/entropy_target"] = self._target(measured.step)
-        average = state.get("maxent/entropy_ema", entropy)
-        state["maxent/entropy_ema"] = _SMOOTHING * average + (1 - _SMOOTHING) * entropy
+        average = state.get("_entropy_ema", entropy)
+        state["_entropy_ema"] = _SMOOTHING * average + (1 - _SMOOTHING) * entropy
         # Adam's momentum carries the entropy on for some steps, so steer by where it is heading.
         coming = entropy + _LOOKAHEAD * (entropy - average)
         error, coming_error = (min(max(1 - each / target, -1), 1) for each in (entropy, coming))
 
         # Most runs start above the target, which says nothing of the level. It learns from the first step below it.
-        level = state.get("maxent/alpha_level", self.first_alpha)
-        if error > 0 or (coming_error < 0 and "maxent/alpha_level" in state):
-            level = self._bounded(level * math.exp(self.config.learning_rate * coming_error))
-            state["maxent/alpha_level"] = max(level, _TINY)
+        level = state.get("_level", self.first_alpha)
+        changed = self._bounded(level * math.exp(self.config.learning_rate * coming_error))
+        if error > 0:
+            level = state["_level"] = max(changed, _TINY)
+            state["_level_floor"] = level / _MOST_FALL
+        elif coming_error < 0 and "_level" in state:
+            level = state["_level"] = max(changed, state["_level_floor"])
 
         alpha = level * (1 + _GAIN * coming_error)
         return replace(coefficients, alpha=self._bounded(min(alpha, last_alpha * (1 + error)) if error < 0 else alpha))
 
     def _target(self, step: int) -> float:
         config = self.config
-        start, unit = (config.fraction, self.state["maxent/first_entropy"]) if config.fraction else (config.nats, 1.0)
+        start, unit = (config.fraction, self.state["_first_entropy"]) if config.fraction else (config.nats, 1.0)
         return unit * annealed(start or 0.0, config.final_target, config.horizon, step)
 
     def _bounded(self, alpha: float) -> float:

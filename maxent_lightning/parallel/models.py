@@ -20,6 +20,7 @@ def load_models(
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)  # new adapters must be the same on every rank
             policy = load_policy(config.policy, tokenizer)
+        policy.saves_cpu_memory &= not parallel.is_sharded  # a sharded weight may be gone when its product is needed
         reference = None
         if config.reference_kind == "model":
             reference = load_reference(config.reference, config.policy, policy, trails=config.uses_ema)

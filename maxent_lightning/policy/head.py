@@ -14,6 +14,8 @@ from torch import Tensor, nn
 # Logits per chunk. A CPU is fastest when they fit its cache; a GPU, with few and large kernels.
 _CHUNK_LOGITS = {"cpu": 2**20}
 _ACCELERATOR_CHUNK_LOGITS = 2**27
+_KEPT_LOGITS = {"cpu": 2**26}
+"""Up to so many are kept for the backward pass, which spares a CPU a quarter of the head's products."""
 _ALIGNMENT = 64  # matrix products are fastest on such widths
 
 
@@ -28,6 +30,7 @@ class Head:
 
     def __init__(self, layer: nn.Linear, vocab_size: int, scale: float = 1.0, softcap: float | None = None) -> None:
         self.layer, self.vocab_size, self.scale, self.softcap = layer, vocab_size, scale, softcap
+        self.weight: Tensor = layer.weight
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [K, hidden] to float32 [K, V], for the few tokens of a sampling step. It has no gradient."""
@@ -37,8 +40,7 @@ class Head:
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Log-probabilities [K] of the targets [K] and, on request, the entropy [K]. Both are differentiable."""
-        weight, bias = self.layer.weight, self.layer.bias
-        return _ChunkedScore.apply(hidden, weight, bias, targets, self, temperature, with_entropy)
+        return _ChunkedScore.apply(hidden, self.weight, self.layer.bias, targets, self, temperature, with_entropy)
 
     def adjust_(self, logits: Tensor, temperature: float = 1.0) -> Tensor:
         if self.softcap is not None:
@@ -59,21 +61,30 @@ class _Chunk(NamedTuple):
 
 
 def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    head: Head,
+    temperature: float,
+    kept: dict[int, Tensor],
 ) -> Iterator[_Chunk]:
+    """Takes out of `kept`, by their first column, the logits that need not be computed."""
     budget = _CHUNK_LOGITS.get(hidden.device.type, _ACCELERATOR_CHUNK_LOGITS)
     width = max(1, budget // max(1, len(hidden)) // _ALIGNMENT) * _ALIGNMENT
     for start in range(0, head.vocab_size, width):
         columns = slice(start, min(start + width, head.vocab_size))
         part = weight[columns].to(hidden.dtype)
-        logits = F.linear(hidden, part, None if bias is None else bias[columns].to(hidden.dtype)).float()
+        if (logits := kept.pop(start, None)) is None:
+            logits = F.linear(hidden, part, None if bias is None else bias[columns].to(hidden.dtype)).float()
+            head.adjust_(logits, temperature)
         offsets = targets.unsqueeze(-1) - start
         inside = offsets.clamp(0, len(part) - 1)
-        yield _Chunk(columns, part, head.adjust_(logits, temperature), inside, inside == offsets)
+        yield _Chunk(columns, part, logits, inside, inside == offsets)
 
 
 class _ChunkedScore(torch.autograd.Function):
-    """Keeps no logits: the backward pass computes each chunk's again and turns them into gradients in place."""
+    """Keeps a bounded number of logits. The backward pass computes the other chunks again."""
 
     @staticmethod
     def forward(
@@ -90,10 +101,13 @@ class _ChunkedScore(torch.autograd.Function):
         # Each is [K, 1], and describes the softmax over the columns seen so far.
         target_logits, entropy = hidden.new_zeros(2, len(hidden), 1, dtype=torch.float32)
         log_total = torch.full_like(entropy, -torch.inf)
-        for chunk in _chunks(hidden, weight, bias, targets, head, temperature):
+        room, ctx.kept = _KEPT_LOGITS.get(hidden.device.type, 0) * ctx.needs_input_grad[0], {}
+        for chunk in _chunks(hidden, weight, bias, targets, head, temperature, {}):
             target_logits = chunk.logits.gather(-1, chunk.target_columns).where(chunk.has_target, target_logits)
             peak = chunk.logits.amax(-1, keepdim=True)
-            shifted = chunk.logits.sub_(peak)
+            if is_kept := len(hidden) * chunk.columns.stop <= room:
+                ctx.kept[chunk.columns.start] = chunk.logits
+            shifted = chunk.logits - peak if is_kept else chunk.logits.sub_(peak)
             odds = shifted.exp()
             total = odds.sum(-1, keepdim=True)
             log_masses = torch.cat([log_total, peak + total.log()], -1)  # of the earlier columns, and of these
@@ -112,14 +126,16 @@ class _ChunkedScore(torch.autograd.Function):
         hidden, weight, bias, targets, log_total, entropy = ctx.saved_tensors
         head, temperature = ctx.head, ctx.temperature
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        if grad_weight is not None:
+            grad_weight[head.vocab_size :] = 0  # the chunks fill the rest
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         by_logprob = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs.unsqueeze(-1)
         by_logprob = by_logprob * (head.scale / temperature)
         by_entropy = None if grad_entropy is None else grad_entropy.unsqueeze(-1) * (head.scale / temperature)
 
         with torch.autocast(hidden.device.type, enabled=False):
-            for chunk in _chunks(hidden, weight, bias, targets, head, temperature):
+            for chunk in _chunks(hidden, weight, bias, targets, head, temperature, ctx.kept):
                 # In logit v, log p[target] has the derivative [v = target] - p[v], and H has -p[v] (log p[v] + H).
                 log_p = chunk.logits - log_total
                 pull = -by_logprob if by_entropy is None else (log_p + entropy).mul_(-by_entropy).sub_(by_logprob)

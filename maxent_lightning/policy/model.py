@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,6 +17,7 @@ from maxent_lightning.policy.architecture import Architecture, examine, hidden_s
 from maxent_lightning.policy.attention import using_attention
 from maxent_lightning.policy.head import Head
 from maxent_lightning.policy.packing import Inputs
+from maxent_lightning.policy.savings import recomputing_products, sharing_one_gradient
 
 if TYPE_CHECKING:
     from maxent_lightning.policy.lora import Adapters
@@ -34,7 +35,7 @@ class Policy(nn.Module):
         model: The model, which stays usable on its own.
         vocab_size: The tokenizer's size. Outputs beyond it are padding and get no probability.
         share_prompts: Use packed attention if it reproduces the model.
-        architecture: What was already found out about a model of the same kind.
+        _architecture: What was already found out about a model of the same kind.
     """
 
     def __init__(
@@ -43,12 +44,14 @@ class Policy(nn.Module):
         vocab_size: int | None = None,
         *,
         share_prompts: bool = True,
-        architecture: Architecture | None = None,
+        _architecture: Architecture | None = None,
     ) -> None:
         super().__init__()
         self.model = model
         self.adapters: Adapters | None = None
-        if architecture is None:
+        self.saves_cpu_memory = True
+        """Whether to use `savings.py`, which a GPU would pay for in time."""
+        if (architecture := _architecture) is None:
             with without_dropout(model):
                 architecture = examine(model, share_prompts)
             if architecture.why_unshared:
@@ -78,14 +81,20 @@ class Policy(nn.Module):
         """
         found = self.architecture
         head = Head(self.model.get_output_embeddings(), self.vocab_size, found.logit_scale, found.logit_softcap)
-        with without_dropout(self.model), _sharing_one_gradient(self.model.get_input_embeddings(), head.layer):
-            return read(hidden_states(self.model, inputs), head)
+        with without_dropout(self.model):
+            with ExitStack() as savings:
+                if self.saves_cpu_memory and self.device.type == "cpu" and torch.is_grad_enabled():
+                    savings.enter_context(recomputing_products())
+                    savings.enter_context(sharing_one_gradient(self.model.get_input_embeddings(), head))
+                hidden = hidden_states(self.model, inputs)
+            return read(hidden, head)
 
     def tune_training_passes(self, *, activation_checkpointing: bool = False, compile: bool = False) -> None:
         """Recompute or compile each layer in the passes that record gradients. Sampling stays as it is."""
         if not (activation_checkpointing or compile):
             return
         require(self.layers, f"{type(self.model).__name__} marks no layers to checkpoint or compile.")
+        self.saves_cpu_memory = False  # such layers decide for themselves what to store
         for layer in self.layers:
             run = torch.compile(layer.forward, dynamic=True) if compile else layer.forward
             if activation_checkpointing:
@@ -105,19 +114,6 @@ class Policy(nn.Module):
 
 def _by_grad_mode(training: Callable[..., Any], plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return (training if torch.is_grad_enabled() else plain)(*args, **kwargs)
-
-
-@contextmanager
-def _sharing_one_gradient(embedding: nn.Module, head: nn.Linear) -> Iterator[None]:
-    """A tied embedding adds its few rows to the head's dense gradient, and does not build a second one of that size."""
-    if not isinstance(embedding, nn.Embedding) or embedding.weight is not head.weight:
-        yield
-        return
-    was_sparse, embedding.sparse = embedding.sparse, True
-    try:
-        yield
-    finally:
-        embedding.sparse = was_sparse
 
 
 @contextmanager

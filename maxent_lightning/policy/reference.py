@@ -29,7 +29,7 @@ def load_reference(config: ReferenceConfig, policy_config: PolicyConfig, policy:
         shapes = [{name: weight.shape for name, weight in each.named_parameters()} for each in (model, policy.model)]
         require(shapes[0] == shapes[1], f"{_SETTING}.ema needs the policy's architecture; set its enabled to false.")
     known = policy.architecture if config.name_or_path is None else None
-    return Policy(model, policy.vocab_size, share_prompts=policy.shares_prompts, architecture=known)
+    return Policy(model, policy.vocab_size, share_prompts=policy.shares_prompts, _architecture=known)
 
 
 def _source(config: ReferenceConfig, policy: PolicyConfig) -> PolicyConfig:

@@ -87,7 +87,12 @@ def _cautions(arms: Sequence[Arm]) -> Iterator[str]:
     if len({arm.step for arm in arms if arm.scores}) > 1:
         yield "The arms were last evaluated at different steps."
     if behind := [run.name for arm in arms for run in arm.runs if run not in arm.evaluated]:
-        yield f"Left out of these tables, for want of an evaluation at their arm's last step: {', '.join(behind)}."
+        yield (
+            f"Left out of these tables, for want of an evaluation at their arm's last step: {', '.join(behind)}. "
+            "If a run stopped because it went wrong, leaving it out flatters its arm."
+        )
+    if not all(arm.settings for arm in arms):
+        yield "Some runs have no config.yaml. Check that they were evaluated at the same temperature and length."
     if repeating := [arm for arm in arms if len(arm.scores) < len(arm.evaluated)]:
         yield f"Runs that repeat a seed are averaged, and count as one seed ({named(repeating)})."
     if len({frozenset(scores[name]) for arm in arms for scores in arm.scores for name in list(scores)[:1]}) > 1:

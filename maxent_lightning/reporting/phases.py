@@ -27,7 +27,7 @@ class Timing:
 
 
 def timing_of(runs: Sequence[Run]) -> Timing | None:
-    timed = [run for run in runs if total(run, "train/time/step")]
+    timed = [run for run in runs if total(run, "train/time/step") and _is_a_fair_sample(run)]
     if not timed:
         return None
 
@@ -39,6 +39,16 @@ def timing_of(runs: Sequence[Run]) -> Timing | None:
     phases["other"] = max(0.0, per_step("step") - sum(phases.values()))
     overlapping = {name: seconds for name in OVERLAPPING if (seconds := per_step(name))}
     return Timing(phases, overlapping, sum(map(_tokens, timed)) / sum(total(run, "train/time/step") for run in timed))
+
+
+def has_every_step(run: Run) -> bool:
+    steps = run.metrics.get("train/time/step", {})
+    return len(steps) == max(steps, default=0) - min(steps, default=1) + 1
+
+
+def _is_a_fair_sample(run: Run) -> bool:
+    """Where a rollout feeds several steps, logging only some of them may miss all that sample."""
+    return has_every_step(run) or len(run.metrics.get("train/time/sample", {})) == len(run.metrics["train/time/step"])
 
 
 def total(run: Run, metric: str) -> float:

@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 _NO_BEARING_ON_RESULTS = re.compile(
     r"(seed_everything|model\.seed|log_level|ckpt_path|checkpoint|hub|export|report|completions|sampler\.init_args\.url"
     r"|trainer\.(default_root_dir|logger|profiler|log_every_n_steps|enable_\w+)"
-    r"|evaluation\.(keep_text|before_training)|benchmark_suite\.results_dir)(\.|$)"
+    r"|health\.(enabled|ignore)|evaluation\.(keep_text|before_training)|benchmark_suite\.results_dir)(\.|$)"
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from maxent_lightning.reporting.curves import run_chart, run_pass_chart
 from maxent_lightning.reporting.examples import examples_of
 from maxent_lightning.reporting.panels import panels_by_section
-from maxent_lightning.reporting.phases import timing_of, total
+from maxent_lightning.reporting.phases import has_every_step, timing_of, total
 from maxent_lightning.reporting.runs import Run
 from maxent_lightning.reporting.statistics import Interval
 
@@ -28,7 +28,7 @@ def run_page(run: Run) -> dict[str, Any]:
         charts["held_out"].insert(0, pass_chart)
     return {
         "run": run,
-        "seconds": total(run, "train/time/step"),
+        "seconds": total(run, "train/time/step") if has_every_step(run) else 0,
         "steps": steps,
         "scores": {name: _by_step(run, name, steps) for name in scores},
         "sets": _sets(run, scores, steps),

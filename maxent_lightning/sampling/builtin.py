@@ -34,7 +34,7 @@ class BuiltinSampler(Sampler):
             and `sharded` gathers each layer at each token, which is far slower. `auto` gathers if the copy fits.
     """
 
-    def __init__(self, memory_gb: float = 2.0, weights: SamplingWeights = "auto") -> None:
+    def __init__(self, *, memory_gb: float = 2.0, weights: SamplingWeights = "auto") -> None:
         above(0, "sampler", memory_gb=memory_gb)
         require(weights in get_args(SamplingWeights), "sampler.weights must be auto, gathered or sharded.")
         self.memory_gb, self.weights = memory_gb, weights
@@ -51,7 +51,7 @@ class BuiltinSampler(Sampler):
             elif requests:
                 is_whole = policy is not source.policy or not source.parallel.is_sharded
                 with ExitStack() as speedups:
-                    if is_whole:  # a sharded model gathers its weights anew for each pass, and trains on those buffers
+                    if is_whole:  # a sharded model may gather its weights for each pass, and train on those buffers
                         speedups.enter_context(decoding_weights(policy.model, generation.max_completion_length))
                         speedups.enter_context(torch.inference_mode())
                     ContinuousBatch(policy, drafts, self._cache(policy, drafts)).run()

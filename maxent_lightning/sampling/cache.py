@@ -7,6 +7,7 @@ from torch import Tensor
 
 from maxent_lightning.policy.attention import Layout, Rule, aligned, as_bias, attention
 
+_ROW_BUCKET, _LENGTH_BUCKET = 8, 64
 _FREE_SHAPES = {"cpu"}
 """Devices that pay for every padded row and gain nothing from seeing a shape again."""
 
@@ -30,12 +31,12 @@ class Cache:
     def step_shape(self, rows: int, length: int) -> tuple[int, int]:
         """How many slots and places a decoding step covers, to serve this many rows of at most this length.
 
-        On an accelerator they are powers of two. A rollout then has few shapes, each at fixed addresses and without a
-        host synchronisation, which is what a CUDA graph needs.
+        On an accelerator they are rounded up, so that a rollout has few shapes. The model's pass writes the cache in
+        place and reads no value on the host, so it could be captured as a CUDA graph for each shape.
         """
         if self.states[0].device.type in _FREE_SHAPES:
             return rows, aligned(length)
-        return min(self.slots, _power_of_two(rows)), min(self._length, _power_of_two(aligned(length)))
+        return min(self.slots, aligned(rows, _ROW_BUCKET)), min(self._length, aligned(length, _LENGTH_BUCKET))
 
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
         """Fill the slots that ended rows have left."""
@@ -66,7 +67,3 @@ class DecodeLayout(Layout):
         stored = next(self._states)
         stored[self._rows, :, self._positions] = new
         return stored[: len(new), :, : self._length]
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

@@ -43,5 +43,5 @@ def _prepared(layer: nn.Linear, passes: int) -> Callable[[Tensor], Tensor] | Non
     ):
         # A CPU's matrix product first rearranges the weight, which for a few rows costs as much as the arithmetic.
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS)
-        return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+        return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
     return None

@@ -15,6 +15,7 @@ MANIFEST = "manifest.json"
 TRAINING_STATE = "training.ckpt"
 """Lightning's checkpoint: a file, or a folder under a strategy that shards it."""
 TRAINER_STATE = "trainer_state.json"
+ADAPTER_CONFIG = "adapter_config.json"
 CONTROLLER_STATE = "controller_state.json"
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
@@ -44,7 +45,7 @@ def is_ours(folder: Path) -> bool:
 
 
 def holds_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists()
+    return (folder / ADAPTER_CONFIG).exists()
 
 
 def model_entries(folder: Path) -> list[Path]:

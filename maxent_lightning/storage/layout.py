@@ -1,6 +1,8 @@
 """The names in a run's directory, but for those of its checkpoints."""
 
 CONFIG = "config.yaml"
+CONFIG_HEADING = "maxent-lightning"
+"""With the release, the comment that begins a config written by a run."""
 METRICS = "metrics.csv"
 WARNINGS = "warnings.json"
 REPORT = "report.html"

@@ -19,6 +19,7 @@ from maxent_lightning.storage.layout import (
     AVERAGED,
     COMPLETIONS,
     CONFIG,
+    CONFIG_HEADING,
     EVALUATIONS,
     FINAL,
     HUB_RECORD,
@@ -48,6 +49,9 @@ def saved_models(run: Path) -> list[Path]:
 
 def clear(run: Path) -> None:
     """Delete a run's results, and nothing else that may lie beside them."""
+    config = run / CONFIG
+    if has_trained(run) and config.is_file() and config.read_bytes().startswith(f"# {CONFIG_HEADING}".encode()):
+        config.unlink()  # a run from Python writes none, and its report would show this one
     for path in [*saved_models(run), *(run / name for name in _OTHER_RESULTS)]:
         if path.is_dir():
             files.remove_folder(path)

@@ -205,3 +205,18 @@ def test_lightnings_own_ckpt_path_works_and_is_verified(model_dir, run, finished
     flip_a_bit(run / "checkpoint-1/model.safetensors")
     with pytest.raises(UsageError, match="checkpoint-1 is damaged"):
         plain_fit(model_dir, run, run / "checkpoint-1/training.ckpt")
+
+
+@pytest.mark.parametrize("change", [{"alpha": 8}, {"rank": 3}])
+def test_adapters_resume_only_at_their_own_size_and_strength(change, model_dir, tmp_path):
+    lora = {"rank": 2, "alpha": 4}
+    train(model_dir, tmp_path, steps=1, policy={"lora": lora})
+    with pytest.raises(UsageError, match=r"lora\.rank 2 and alpha 4"):
+        train(model_dir, tmp_path, start="last", policy={"lora": lora | change})
+
+
+@pytest.mark.parametrize(("first_line", "stays"), [("# maxent-lightning 0.1.0", False), ("# mine", True)])
+def test_a_replaced_run_leaves_no_config_to_describe_the_new_one(first_line, stays, model_dir, run):
+    (run / "config.yaml").write_text(f"{first_line}\nseed_everything: 1\n")
+    train(model_dir, run, Checkpoint(overwrite=True), steps=1)
+    assert (run / "config.yaml").exists() == stays

@@ -103,6 +103,8 @@ def test_a_bad_flag(config, no_weights, capsys, flags, named):
         ("model:\n  objective: {beta: 0.1}\nmodel:\n  objective: {alpha: 0.1}\n", "twice"),
         ("trainer.max_steps: 1\ntrainer: {max_steps: 2}\n", "line 2: 'trainer.max_steps' is set twice"),
         (r'data: {prompt: {prefill: "\boxed{"}}', "Use single quotes"),
+        (r'data: {prompt: {system_prompt: "Use \textbf{x}"}}', "Use single quotes"),
+        (r'data: {prompt: {system_prompt: "x \neq y"}}', "Use single quotes"),
         ("data:\n  prompt:\n    system_prompt: End with #### and the number\n", "is cut off by a #"),
         ("data:\n  train:\n    question_template: {{ question }}\n", "needs quotes"),
         ("data: {train: {prompt_column: 2024}}", "data.train.prompt_column: expected text (put it in quotes)"),
@@ -123,6 +125,14 @@ def test_a_bad_flag(config, no_weights, capsys, flags, named):
 def test_a_bad_config_file(config, no_weights, tmp_path, capsys, text, named):
     (tmp_path / "more.yaml").write_text(text)
     assert named in failure(["fit", "--config", config, "--config", "more.yaml"], capsys)
+
+
+@pytest.mark.parametrize("arguments", [["--data", "parts/data.yaml"], ["--config", "parts/more.yaml"]])
+def test_a_sections_own_file_is_checked_too(arguments, config, no_weights, tmp_path, capsys):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/data.yaml").write_text(r'prompt: {prefill: "\boxed{"}')
+    (tmp_path / "parts/more.yaml").write_text("data: data.yaml")
+    assert "Use single quotes" in failure(["fit", "--config", config, *arguments], capsys)
 
 
 def test_a_callback_with_an_enum_default_is_no_mistake(config, tmp_path):

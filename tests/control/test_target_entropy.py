@@ -45,6 +45,12 @@ def test_a_long_start_above_the_target_does_not_wind_the_level_down():
     assert alphas(steered, [0.9], 50)[0] > 0.1
 
 
+def test_nor_does_a_long_stay_above_it_later():
+    steered = controls(nats=1)
+    alphas(steered, [0.99] + [3] * 50)
+    assert alphas(steered, [0.5], 51) == pytest.approx([0.1 / 10 * math.exp(0.25) * (1 + 6)], rel=0.01)
+
+
 @pytest.mark.parametrize(("unit", "scale"), [("nats", 1), ("fraction", 4)])
 def test_the_target_anneals_in_its_own_unit(unit, scale):
     steered, targets = controls(**{unit: 0.8}, final_target=0.4, horizon=2), []

@@ -6,7 +6,7 @@ import pytest
 
 SCRIPT = """
 import resource, torch
-from maxent_lightning.policy.allocator import keep_freed_memory
+from maxent_lightning.policy.allocator import keeping_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
@@ -14,15 +14,15 @@ def faults():
     del activations
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-for keep in (True, False):
-    keep_freed_memory(torch.device("cpu"), keep)
+with keeping_freed_memory(torch.device("cpu")):
     faults()
     print(faults())
+print(faults(), faults())
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
 def test_freed_memory_is_reused_without_page_faults_until_it_is_released():
     printed = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, check=True).stdout
-    kept, released = map(int, printed.split())
+    kept, _, released = map(int, printed.split())
     assert kept < released / 20

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from maxent_lightning import Policy, UsageError, score
-from maxent_lightning.policy import head
+from maxent_lightning.policy import head, savings
 from tests.support.plain import assert_same_vector, gradient, plain_scores
 from tests.support.tiny import ARCHITECTURES, tiny_model
 
@@ -54,6 +54,7 @@ def eager(architecture, **overrides):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_values_and_gradients_equal_plain_transformers(architecture, checkpointing, monkeypatch):
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 50 * VOCAB)
+    monkeypatch.setitem(head._KEPT_LOGITS, "cpu", 100 * VOCAB)  # some chunks are kept, and some computed again
     policy = Policy(tiny_model(architecture).train(), VOCAB)  # in training mode GPT-2 has dropout, which must be off
     policy.tune_training_passes(activation_checkpointing=checkpointing)
     assert policy.shares_prompts == (architecture not in UNSHARED)
@@ -102,23 +103,30 @@ def test_no_padding_and_no_shared_beginning_is_computed_twice():
     assert fed == [len({tuple(text[:length]) for text in texts for length in range(1, len(text))})]
 
 
-def saved_for_backward(policy, prompts, completions):
-    sizes = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-        score(policy, prompts, completions, entropy="exact")
-    return sum(sizes)
+def kept_for_backward(policy):
+    """The bytes that a forward pass leaves allocated, and its gradient."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss = score(policy, *random_rows(), entropy="exact").logprobs.sum()
+    return sum(event.self_cpu_memory_usage for event in profile.key_averages()), gradient(loss, policy)
 
 
-def test_no_logits_are_kept_for_the_backward_pass():
-    small, large = (saved_for_backward(Policy(tiny_model(vocab_size=size)), *random_rows()) for size in (304, 5304))
-    assert large - small == 5000 * 32  # the head's weight, and nothing that grows with the tokens
+def test_the_logits_kept_for_the_backward_pass_do_not_grow_with_the_vocabulary(monkeypatch):
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(head._KEPT_LOGITS, "cpu", 30_000)
+    small, large = (kept_for_backward(Policy(tiny_model(vocab_size=size)))[0] for size in (304, 5304))
+    assert large == small > 0
 
 
-def test_checkpointing_keeps_fewer_activations():
+def test_recomputing_keeps_fewer_activations_for_the_same_gradient(monkeypatch):
+    monkeypatch.setitem(head._KEPT_LOGITS, "cpu", 0)
     policy = Policy(tiny_model(), VOCAB)
-    before = saved_for_backward(policy, *random_rows())
+    without_products, recomputed = kept_for_backward(policy)
+    monkeypatch.setattr(savings, "_FROM_SAVED_INPUTS", {})
+    everything, stored = kept_for_backward(policy)
     policy.tune_training_passes(activation_checkpointing=True)
-    assert saved_for_backward(policy, *random_rows()) < before / 3
+    assert without_products < 0.8 * everything
+    assert kept_for_backward(policy)[0] < everything / 3
+    assert torch.equal(recomputed, stored)
 
 
 def test_tail_scoring_still_reads_everything():
@@ -174,10 +182,34 @@ def test_a_head_that_we_would_get_wrong_is_refused():
         Policy(model)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_a_tied_embedding_builds_no_second_dense_gradient(tied):
-    model = tiny_model(tie_word_embeddings=tied)
-    with torch.profiler.profile() as profile:
-        assert_like_plain(Policy(model, VOCAB), tiny_model(tie_word_embeddings=tied), micro_batch_tokens=45)
-    assert any("embedding_sparse_backward" in event.key for event in profile.key_averages()) == tied
-    assert not model.get_input_embeddings().sparse
+def test_a_weight_that_changes_before_the_backward_pass_is_an_error():
+    model = tiny_model()
+    loss = score(model, *random_rows()).logprobs.sum()
+    with torch.no_grad():
+        model.model.layers[0].mlp.up_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        loss.backward()
+
+
+def test_a_product_that_is_edited_in_place_is_stored():
+    def clamp(layer, inputs):
+        inputs[0].detach().clamp_(-0.01, 0.01)
+
+    models = tiny_model(), tiny_model()
+    for model in models:
+        model.model.layers[0].mlp.down_proj.register_forward_pre_hook(clamp)
+    assert_like_plain(Policy(models[0], VOCAB), models[1])
+
+
+def test_a_tied_embedding_builds_no_second_dense_gradient():
+    def gradients_allocated(saves):
+        policy = Policy(tiny_model(tie_word_embeddings=True, vocab_size=5003), VOCAB)
+        policy.saves_cpu_memory = saves
+        loss = score(policy, *random_rows()).logprobs.sum()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss.backward()
+        return sum(event.self_cpu_memory_usage >= 5003 * 32 * 4 for event in profile.events())
+
+    assert (gradients_allocated(saves=True), gradients_allocated(saves=False)) == (1, 2)
+    tied = [tiny_model(tie_word_embeddings=True) for _ in range(2)]
+    assert_like_plain(Policy(tied[0], VOCAB), tied[1], micro_batch_tokens=45)

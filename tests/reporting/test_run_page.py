@@ -55,6 +55,16 @@ def test_phases_that_overlap_are_not_added_to_the_step(tmp_path):
     assert "3 s of sending weights" in text
 
 
+@pytest.mark.parametrize(
+    ("rows", "has_total", "has_phases"),
+    [("1,9,4\n2,5,\n", True, True), ("1,9,4\n50,9,4\n", False, True), ("1,9,4\n50,5,\n", False, False)],
+)
+def test_times_are_shown_only_where_the_logged_steps_stand_for_all(rows, has_total, has_phases, tmp_path):
+    (tmp_path / "metrics.csv").write_text("step,train/time/step,train/time/sample\n" + rows)
+    page = write_report(tmp_path).read_text()
+    assert ("Training time" in page, "on average" in page) == (has_total, has_phases)
+
+
 @pytest.mark.parametrize("steps", [0, 1])
 def test_a_run_that_has_hardly_begun_says_what_it_lacks(tmp_path, steps):
     page = Page.of(write_run(tmp_path / "run", steps=steps, config=False))

@@ -23,7 +23,7 @@ def sample(model, tokenizer, generation, prompts=PROMPTS, memory_gb=1.0, seed=0,
     policy = model if isinstance(model, Policy) else Policy(model, len(tokenizer))
     requests = make_requests([Prompt(ids, "") for ids in prompts], generation.num_generations, [seed])
     source = Source(policy, tokenizer, Parallel(), step=0)
-    return BuiltinSampler(memory_gb).sample(source, requests, generation, listener or Listener())
+    return BuiltinSampler(memory_gb=memory_gb).sample(source, requests, generation, listener or Listener())
 
 
 def ids(groups):
@@ -186,7 +186,7 @@ def test_an_accelerators_few_shapes_give_the_same_completions(memory_gb, tokeniz
 
     sizes = watch_passes(policy)
     sample(policy, tokenizer, generation)
-    assert {12, 1} <= set(sizes[1:]) <= {12, 8, 4, 2, 1}
+    assert set(sizes[1:]) == {12, 8}
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2"])
@@ -202,4 +202,4 @@ def test_a_decoding_step_never_reads_a_value_on_the_host(architecture):
     inputs = Inputs.flat(positions, positions, cache.DecodeLayout(stored, positions, length))
     with torch.no_grad():
         logits = policy.to("meta")(inputs, lambda hidden, head: head.logits(hidden))
-    assert (logits.shape, length) == ((4, policy.vocab_size), 64)
+    assert (logits.shape, length) == ((8, policy.vocab_size), 64)

@@ -59,7 +59,7 @@ def python_names():
 
 
 def arguments(name, function):
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    parameters = [each for each in inspect.signature(function).parameters.values() if _is_public(each.name)]
     for place, (each, default) in enumerate(zip(parameters, defaults(function, parameters), strict=True), 1):
         if each.kind == each.POSITIONAL_OR_KEYWORD:
             yield f"python {name}({each.name}) has position {place}"
@@ -139,3 +139,7 @@ def metrics():
 
 def quoted(text):
     return re.findall("`(.*?)`", text)
+
+
+def _is_public(argument):
+    return argument != "self" and not argument.startswith("_")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.config.policy import PolicyConfig
 from maxent_lightning.config.rewards import builtin_name
+from maxent_lightning.rewards.builtin import BUILTINS
 from maxent_lightning.sampling.sampler import Sampler
 from maxent_lightning.sampling.vllm import VllmColocatedSampler, VllmServerSampler
 
@@ -85,7 +86,9 @@ def more_varied_groups(setup: Setup) -> Iterator[Remedy]:
 def fewer_truncations(setup: Setup) -> Iterator[Remedy]:
     generation = setup.config.generation
     yield Remedy("a higher limit", {"model.generation.max_completion_length": 2 * generation.max_completion_length})
-    if not (generation.stop_at_first_box or setup.config.rewards.code.allow_execution):
+    rewards = setup.config.rewards
+    needs_tags = any(BUILTINS[name].layout for name in map(builtin_name, rewards.functions) if name in BUILTINS)
+    if not (generation.stop_at_first_box or rewards.code.allow_execution or needs_tags):
         yield Remedy("stopping after a boxed answer", {"model.generation.stop_at_first_box": "true"})
 
 
