@@ -34,7 +34,7 @@ class Parser(LightningArgumentParser):
             return self.parse_string(yaml.serialize(root), file.name, *args, **kwargs)
 
     def check_section_files(self) -> None:
-        """`--data data.yaml` and `data: data.yaml` do not go through `parse_path`. Call this once all sections exist."""
+        """`--data data.yaml` and `data: data.yaml` do not go through `parse_path`. Call it once all sections exist."""
         for action in self._actions:
             if isinstance(action, _ActionConfigLoad):
                 vars(action)["_load_config"] = partial(_checking_first, action._load_config)

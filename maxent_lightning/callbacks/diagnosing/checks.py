@@ -51,8 +51,8 @@ def no_signal(history: History, setup: Setup) -> str | None:
     else:
         cause, advice = "each prompt always gets the same reward", _advice(remedies.more_varied_groups(setup), setup)
     return (
-        f"In the last {LONG} rollouts, {share:.0%} of the groups had equal rewards, which teach nothing about the task: {cause}. "
-        f"{_entropy_is_to_blame(history) or advice}"
+        f"In the last {LONG} rollouts, {share:.0%} of the groups had equal rewards, which teach nothing about the "
+        f"task: {cause}. {_entropy_is_to_blame(history) or advice}"
     )
 
 
