@@ -35,7 +35,7 @@ def announce(trainer: Trainer, step: int, metrics: Mapping[str, float]) -> None:
 
 def print_comparison(before: Mapping[str, float], after: Mapping[str, float], last_step: int) -> None:
     table = Table("", box=box.SIMPLE_HEAD)
-    for heading in ("before", f"after {last_step} steps", "change"):
+    for heading in ("before", f"after {last_step} step{'s' * (last_step != 1)}", "change"):
         table.add_column(heading, justify="right")
     for name in filter(before.__contains__, after):
         table.add_row(plain(name), f"{before[name]:.3f}", f"{after[name]:.3f}", f"{after[name] - before[name]:+.3f}")

@@ -34,7 +34,8 @@ def blaming(culprit: str) -> Iterator[None]:
         frames_beyond = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
         own = [frame for frame in frames_beyond if not frame.filename.startswith(_LIBRARIES)]
         place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-        raise UsageError(f"{culprit} raised {type(error).__name__}: {error}{place}") from error
+        hint = ". Prompts and completions are strings unless the data holds chats." * ("string indices" in str(error))
+        raise UsageError(f"{culprit} raised {type(error).__name__}: {error}{place}{hint}") from error
 
 
 def load(entry: str | Callable[..., Any], setting: str) -> Callable[..., Any]:

@@ -42,6 +42,8 @@ def finish_folder(target: Path) -> None:
     """Give the unfinished folder its name, in place of any folder that has it."""
     draft, previous = unfinished(target), unfinished(target.with_name(f"{target.name}-previous"))
     with writing(target):
+        for weights in draft.rglob("*.safetensors"):  # safetensors makes them the owner's alone, whatever the umask
+            weights.chmod(draft.stat().st_mode & 0o666)
         for path in [*draft.rglob("*"), draft]:
             _flush(path)
         shutil.rmtree(previous, ignore_errors=True)

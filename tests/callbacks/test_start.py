@@ -210,7 +210,7 @@ def test_lightnings_own_ckpt_path_works_and_is_verified(model_dir, run, finished
 @pytest.mark.parametrize("change", [{"alpha": 8}, {"rank": 3}])
 def test_adapters_resume_only_at_their_own_size_and_strength(change, model_dir, tmp_path):
     lora = {"rank": 2, "alpha": 4}
-    train(model_dir, tmp_path, steps=1, policy={"lora": lora})
+    train(model_dir, tmp_path, Checkpoint(), steps=1, policy={"lora": lora})
     with pytest.raises(UsageError, match=r"lora\.rank 2 and alpha 4"):
         train(model_dir, tmp_path, start="last", policy={"lora": lora | change})
 
@@ -220,3 +220,7 @@ def test_a_replaced_run_leaves_no_config_to_describe_the_new_one(first_line, sta
     (run / "config.yaml").write_text(f"{first_line}\nseed_everything: 1\n")
     train(model_dir, run, Checkpoint(overwrite=True), steps=1)
     assert (run / "config.yaml").exists() == stays
+
+
+def test_weights_are_as_readable_as_the_other_files(finished):
+    assert len({path.stat().st_mode for path in finished.rglob("*") if path.is_file()}) == 1

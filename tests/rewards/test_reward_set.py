@@ -142,6 +142,7 @@ def test_trls_own_functions():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
+        (lambda completions: [each[0]["content"] for each in completions], "strings unless the data holds chats"),
         (lambda completions: json.loads("{"), "raised JSONDecodeError"),
         (lambda completions: (1 / 0 for _ in completions), "raised ZeroDivisionError"),
         (lambda completions: 1.0, "not a float"),
