@@ -17,7 +17,7 @@ def plot(arms, path):
     """`arms` maps titles to runs, and holds the baseline."""
     baseline = design.ARMS[design.BASELINE].title
     titles = sorted(arms, key=lambda title: interval(arms[title], "distinct@8").mean)
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, (metric, heading) in zip(figure.subplots(1, 3, sharey=True), _PANELS.items(), strict=True):
         axes.axvline(interval(arms[baseline], metric).mean, color=_BASELINE_COLOUR, linewidth=1, linestyle="dotted")
         for row, title in enumerate(titles):
