@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from maxent_lightning.config.checks import known_names
+from maxent_lightning.config.checks import at_least, known_names
 from maxent_lightning.errors import require
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class PromptConfig:
         if self.template is False:  # YAML reads an unquoted `no` as false.
             object.__setattr__(self, "template", "no")
         known_names(self, "data.prompt")
-        require(self.max_length >= 1, f"data.prompt.max_length must be at least 1; got {self.max_length}.")
+        at_least(1, "data.prompt", max_length=self.max_length)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,11 +98,8 @@ class LoaderConfig:
     """Keep the workers from one pass to the next."""
 
     def __post_init__(self) -> None:
-        require(self.num_workers >= 0, f"data.loader.num_workers must be at least 0; got {self.num_workers}.")
-        require(
-            self.prefetch_factor is None or self.prefetch_factor >= 1,
-            f"data.loader.prefetch_factor must be at least 1; got {self.prefetch_factor}.",
-        )
+        at_least(0, "data.loader", num_workers=self.num_workers)
+        at_least(1, "data.loader", prefetch_factor=self.prefetch_factor)
         require(
             self.num_workers or (self.prefetch_factor is None and not self.persistent_workers),
             "data.loader.prefetch_factor and persistent_workers need data.loader.num_workers above 0.",

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, astuple, dataclass, field
 from types import FunctionType
 from typing import Any
 
+from maxent_lightning.config.checks import above, at_least, between, unused
 from maxent_lightning.errors import require
 
 
@@ -23,9 +24,12 @@ class GraderConfig:
     """Compare normalised text and plain numbers only, with no symbolic stage and no workers."""
 
     def __post_init__(self) -> None:
-        require(0 < self.timeout <= 3600, f"rewards.grader.timeout must be in (0, 3600] seconds, not {self.timeout}.")
-        require(self.workers >= 1, f"rewards.grader.workers must be at least 1, not {self.workers}.")
-        require(self.memory_mb >= 256, f"rewards.grader.memory_mb must be at least 256, not {self.memory_mb}.")
+        above(0, "rewards.grader", timeout=self.timeout)
+        between(0, 3600, "rewards.grader", timeout=self.timeout)
+        at_least(1, "rewards.grader", workers=self.workers)
+        at_least(256, "rewards.grader", memory_mb=self.memory_mb)
+        if self.fast:
+            unused(self, "rewards.grader", ["timeout", "workers", "memory_mb"], "with rewards.grader.fast")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +48,10 @@ class CodeConfig:
     """The most that a program may print, or write to any one file, in MiB."""
 
     def __post_init__(self) -> None:
-        require(0 < self.timeout <= 3600, f"rewards.code.timeout must be in (0, 3600] seconds, not {self.timeout}.")
-        require(self.workers is None or self.workers >= 1, "rewards.code.workers must be at least 1.")
-        require(self.memory_mb >= 64, f"rewards.code.memory_mb must be at least 64, not {self.memory_mb}.")
-        require(self.output_mb >= 1, f"rewards.code.output_mb must be at least 1, not {self.output_mb}.")
+        above(0, "rewards.code", timeout=self.timeout)
+        between(0, 3600, "rewards.code", timeout=self.timeout)
+        at_least(1, "rewards.code", workers=self.workers, output_mb=self.output_mb)
+        at_least(64, "rewards.code", memory_mb=self.memory_mb)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +71,7 @@ class CosineConfig:
 
     def __post_init__(self) -> None:
         require(all(map(math.isfinite, astuple(self))), "The values of rewards.cosine must be finite.")
-        require(self.max_length >= 1, f"rewards.cosine.max_length must be at least 1, not {self.max_length}.")
+        at_least(1, "rewards.cosine", max_length=self.max_length)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +84,7 @@ class RepetitionConfig:
     """The value that a completion approaches as all of its n-grams become repeats."""
 
     def __post_init__(self) -> None:
-        require(self.n_grams >= 1, f"rewards.repetition.n_grams must be at least 1, not {self.n_grams}.")
+        at_least(1, "rewards.repetition", n_grams=self.n_grams)
         require(-math.inf < self.max_penalty <= 0, "rewards.repetition.max_penalty must be finite and at most 0.")
 
 
@@ -158,25 +162,17 @@ class RewardConfig:
             "The code rewards run model-written programs on this machine, with your user's rights. "
             "Set rewards.code.allow_execution to true to allow that.",
         )
-        self._refuse_unread_options()
+        for option, readers in _READERS.items():
+            if not self._uses(readers):
+                unused(self, "rewards", [option], f"unless rewards.functions holds {' or '.join(readers)}")
 
     def _uses(self, names: tuple[str, ...]) -> bool:
         return any(builtin_name(function) in names for function in self.functions)
 
-    def _refuse_unread_options(self) -> None:
-        changed = {
-            "grader": self.grader != GraderConfig(),
-            "code": self.code != CodeConfig(),
-            "cosine": self.cosine != CosineConfig(),
-            "repetition": self.repetition != RepetitionConfig(),
-            "overlong": self.overlong != OverlongConfig(),
-            "missing_box_penalty": self.missing_box_penalty != RewardConfig.missing_box_penalty,
-        }
-        for option, readers in _READERS.items():
-            require(
-                not changed[option] or self._uses(readers),
-                f"rewards.{option} is set, but rewards.functions does not hold {' or '.join(readers)}.",
-            )
+
+def is_import_path(name: str) -> bool:
+    """Whether it is module.function or module:function, and so not the name of a built-in."""
+    return "." in name or ":" in name
 
 
 def builtin_name(function: str | Callable[..., Any]) -> str | None:
@@ -185,6 +181,7 @@ def builtin_name(function: str | Callable[..., Any]) -> str | None:
         function = f"{function.__module__}.{function.__qualname__}"
     if not isinstance(function, str):
         return None
-    if function.startswith("maxent_lightning.rewards.") and function.endswith(".math_accuracy"):
+    path = function.replace(":", ".")
+    if path.startswith("maxent_lightning.rewards.") and path.endswith(".math_accuracy"):
         return "math_accuracy"
-    return None if "." in function else function
+    return None if is_import_path(function) else function

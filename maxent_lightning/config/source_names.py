@@ -16,13 +16,9 @@ PRESETS = {
     "minerva": ("math-ai/minervamath", "test", "question"),
     "olympiad_bench": ("knoveleng/OlympiadBench", "train", "question"),
 }
-_SPELLINGS = {name.replace("_", ""): name for name in PRESETS} | {
-    "aime2024": "aime24",
-    "aime2025": "aime25",
-    "math": "math_500",
-    "olympiad": "olympiad_bench",
-    "oly": "olympiad_bench",
-}
+# The benchmark suite calls its tasks, and finds its files, by these names too.
+_SUITE_NAMES = {"aime2024": "aime24", "aime2025": "aime25", "math": "math_500"}
+_SPELLINGS = {name.replace("_", ""): name for name in PRESETS} | _SUITE_NAMES
 
 
 def preset_called(name: str) -> str | None:

@@ -1,7 +1,7 @@
 """Finding the prompt and the gold among a row's columns, and checking them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +48,7 @@ class ColumnFinder:
     def is_known(self, name: str) -> bool:
         return _normalised(name) in self._known
 
-    def find(self, rows: Iterable[Any], label: str) -> "Columns":
+    def find(self, rows: Sequence[Any], label: str) -> "Columns":
         """Choose the columns from the first rows of the source called `label`."""
         paths = list(dict.fromkeys(path for row in rows for path in _paths(row)))
         require(paths, f"{label} has no rows with named columns, such as `problem` and `answer`.")
@@ -56,6 +56,8 @@ class ColumnFinder:
 
         def choose(setting: str, groups: list[tuple[str, ...]]) -> ColumnPath | None:
             found = next(filter(None, (_matches(group, paths) for group in groups)), [])
+            if setting == "prompt_column" and ("prompt",) in found and any(map(_has_chat_prompt, rows)):
+                return ("prompt",)  # Data prepared for TRL often keeps the question that its chat was made from.
             if len(found) > 1:
                 choices = " or ".join(repr(".".join(path)) for path in found)
                 raise UsageError(f"{label}: set {setting} to choose {choices}. {listing}")
@@ -112,6 +114,10 @@ def _paths(row: Any, depth: int = 0) -> Iterator[ColumnPath]:
                 yield from ((name, *rest) for rest in _paths(value, depth + 1))
 
 
+def _has_chat_prompt(row: Any) -> bool:
+    return isinstance(_lookup(row, ("prompt",)), list)
+
+
 def _matches(names: tuple[str, ...], paths: list[ColumnPath]) -> list[ColumnPath]:
     found = []
     for name in names:
@@ -141,7 +147,9 @@ def _plain(value: Any, keep_spelling: bool = False, depth: int = 0) -> Any:
 def _is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or (isinstance(value, list) and not value) or (isinstance(value, float) and math.isnan(value))
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _checked_content(content: Any) -> Content:

@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -116,13 +117,15 @@ def _read_json(file: TextIO) -> NumberedRows:
 
 def _read_table(file: TextIO, delimiters: str, is_known_column: Callable[[str], bool]) -> NumberedRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    continued = {index for delimiter in delimiters for index in _continued_lines(file, delimiter)}
+    file.seek(0)
     top = list(islice(_lines(file), _HEADER_WITHIN))
-    skipped, delimiter = _find_header(top, delimiters, is_known_column)
+    skipped, delimiter = _find_header(top, continued, delimiters, is_known_column)
     if any(map(str.strip, top[:skipped])):
         warn(f"{file.name}: row {skipped + 1} is taken as the header, and the rows above it are left out.")
     file.seek(0)
     has_warned = False
-    for number, row in _table_rows(islice(_lines(file), skipped, None), delimiter, skipped):
+    for number, row in _table_rows(islice(_lines(file), skipped, None), delimiter, skipped, file.name):
         for name, cell in row.items():
             if not has_warned and is_known_column(name) and _has_decimal_comma(cell, delimiter):
                 warn(f"{file.name}: row {number} has {cell}, which stays as written. Graders expect a decimal point.")
@@ -136,36 +139,65 @@ def _has_decimal_comma(cell: str, delimiter: str) -> bool:
     return number is not None and (delimiter == ";" or len(number[1]) != 3)
 
 
-def _table_rows(lines: Iterator[str], delimiter: str, skipped: int) -> NumberedRows:
+def _table_rows(lines: Iterator[str], delimiter: str, skipped: int, file_name: str) -> NumberedRows:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number = skipped
+    number, has_warned = skipped, False
     try:
-        header = _trimmed(next(reader, []))
+        written = next(reader, [])
+        header, width = _trimmed(written), len(written)
         number += 1
         repeated = [name for name, count in Counter(header).items() if name and count > 1]
         require(not repeated, f"the header repeats {', '.join(repeated)}.")
-        for number, cells in enumerate(map(_trimmed, reader), skipped + 2):
-            require(
-                len(cells) <= len(header),
+        for number, written in enumerate(reader, skipped + 2):
+            cells = _trimmed(written)
+            if not cells or cells == header:
+                continue
+            require(  # Empty cells count, or a stray delimiter could push an answer into a column left empty.
+                len(written) <= width and len(cells) <= len(header),
                 f"row {number} has more cells than the header. Put cells that hold {delimiter!r} in double quotes.",
             )
-            if cells and cells != header:
-                padded = cells + [""] * (len(header) - len(cells))
-                yield number, {name: cell for name, cell in zip(header, padded, strict=True) if name}
+            if delimiter == "\t" and not has_warned and _reads_without_quotes(written, width):
+                warn(
+                    f"{file_name}: in row {number}, quotation marks join text with tabs into one cell. If they belong "
+                    "to the text, double them and put their cells in double quotes."
+                )
+                has_warned = True
+            padded = cells + [""] * (len(header) - len(cells))
+            yield number, {name: cell for name, cell in zip(header, padded, strict=True) if name}
     except csv.Error as error:
         raise UsageError(f"row {number + 1} has a quotation mark that is not closed or doubled ({error}).") from error
 
 
-def _find_header(lines: list[str], delimiters: str, is_known_column: Callable[[str], bool]) -> tuple[int, str]:
+def _reads_without_quotes(cells: list[str], width: int) -> bool:
+    """Many TSV files quote nothing. Whether a cell holds tabs, and each line of its row would be a row of its own."""
+    if not any("\t" in cell for cell in cells):
+        return False
+    return all(0 < line.count("\t") < width for line in "\t".join(cells).split("\n") if line)
+
+
+def _continued_lines(file: TextIO, delimiter: str) -> Iterator[int]:
+    """The indices of the lines near the top that start within a quoted cell."""
+    file.seek(0)
+    reader = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while (start := reader.line_num) < _HEADER_WITHIN:
+        with suppress(csv.Error):  # Another delimiter may be the right one.
+            if next(reader, None) is None:
+                return
+            yield from range(start + 1, reader.line_num)
+
+
+def _find_header(
+    lines: list[str], continued: set[int], delimiters: str, is_known_column: Callable[[str], bool]
+) -> tuple[int, str]:
     """The line and the delimiter that give the most known column names, or else the most cells."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, int, int]:
         index, delimiter = candidate
-        cells = _trimmed(next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True)))
+        cells = _trimmed(next(csv.reader(lines[index:], delimiter=delimiter, skipinitialspace=True)))
         known = sum(map(is_known_column, cells))
         return known, -index if known or len(cells) > 1 else -len(lines), len(cells)
 
-    candidates = [(index, delimiter) for index in range(len(lines)) for delimiter in delimiters]
+    candidates = [(index, each) for index in range(len(lines)) if index not in continued for each in delimiters]
     return max(candidates, key=merit, default=(0, delimiters[0]))
 
 

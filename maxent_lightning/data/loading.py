@@ -46,7 +46,7 @@ def read_prompts(source: Source, prompt_format: PromptFormat, during_training: b
     """The prompts of a source. During training a bad row is reported at once, and does not end the run."""
     batches = in_batches(source.rows(), _ROWS_AT_ONCE)
     first = next(batches, [])
-    columns = source.column_finder.find((row for _, row in first), source.label)
+    columns = source.column_finder.find([row for _, row in first], source.label)
     reader = _Reader(source, columns, prompt_format)
     for batch in chain([first], batches):
         prompts = reader.read(batch)

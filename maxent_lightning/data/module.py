@@ -18,6 +18,8 @@ from maxent_lightning.data.sources import (
     as_source_config,
     as_source_configs,
     source_name,
+    warn_of_benchmark,
+    warn_of_unread_files,
 )
 from maxent_lightning.data.steps import Host, TrainingSteps, ValidationStep
 from maxent_lightning.data.store import PromptStore
@@ -91,9 +93,12 @@ class PromptDataModule(LightningDataModule):
         if tokenizer is not self._tokenizer:
             self.prompt_format = PromptFormat(self.prompt_config, tokenizer)
             self._forget_prompts(tokenizer)
-        if self._training is None and (stage == "fit" or self._test_split_size):
+        loads_training = self._training is None and (stage == "fit" or self._test_split_size)
+        if loads_training:
             self._load_training()
-        self._load_validation()
+        validation = self._load_validation()
+        if loads_training:
+            warn_of_unread_files([*self._sources, *validation])
         if self.trainer and not self._validation_sets:
             self.trainer.limit_val_batches = 0  # Lightning warns about an empty loader, and rejects None.
         is_continued = self._stream is not None and self.trainer is not None and self.trainer.global_step > 0
@@ -167,6 +172,8 @@ class PromptDataModule(LightningDataModule):
 
     def _load_training(self) -> None:
         require(self._sources, "There is no training data. Set data.train.source or data.mixture.")
+        for source in self._sources:
+            warn_of_benchmark(source.config)
         self._examples = []
         if self._mixture or not self._sources[0].is_stream:
             self._training = self._hold_out(PromptStore.write(self._read_training_sources()))
@@ -194,10 +201,11 @@ class PromptDataModule(LightningDataModule):
         self._validation_sets[_HELD_OUT] = prompts.select(is_held_out)
         return prompts.select(~is_held_out)
 
-    def _load_validation(self) -> None:
+    def _load_validation(self) -> list[Source]:
         sources = [Source(each, VALIDATION_SPLITS, self._split_seed, self._train) for each in self._validation or []]
         if self._validation is None and self._train.source is not None and not self._test_split_size:
             sources = list(filter(None, [self._sources[0].held_out_split()]))
         for source in sources:
             if (name := source_name(source.config)) not in self._validation_sets:
                 self._validation_sets[name] = PromptStore.write(read_prompts(source, self.prompt_format))
+        return sources

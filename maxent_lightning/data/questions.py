@@ -1,5 +1,6 @@
 """Building a question from several columns of a row."""
 
+import math
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError
@@ -8,7 +9,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from maxent_lightning.data.templates import Content
 from maxent_lightning.errors import UsageError, require
 
-_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+
+def _present(value: Any) -> Any:
+    is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+    require(not is_missing, "question_template writes a value that the row lacks")
+    return value
+
+
+_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_present)
 
 
 class QuestionTemplate:

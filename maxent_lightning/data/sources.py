@@ -14,12 +14,13 @@ from maxent_lightning.config.data import SourceConfig
 from maxent_lightning.config.source_names import PRESETS, SUFFIXES, is_file_name, is_hub_id, preset_called
 from maxent_lightning.data.columns import ColumnFinder
 from maxent_lightning.data.files import NumberedRows, read_file
+from maxent_lightning.data.notices import warn
 from maxent_lightning.errors import UsageError, require
 from maxent_lightning.tasks import TASKS, make_task
 from maxent_lightning.tasks.problem import SPLITS
 
 TRAINING_SPLITS = ("train",)
-VALIDATION_SPLITS = ("test", "validation")
+VALIDATION_SPLITS = ("test", "validation", "valid", "val", "dev")
 
 
 def _is_row(item: object) -> bool:
@@ -81,8 +82,14 @@ class Source:
         self._is_task = isinstance(config.source, str) and config.source in TASKS
         require(self._is_task or not config.task_options, f"{self.label} is not a task, so it takes no task_options.")
         if config.config is not None:
-            is_data_set = isinstance(config.source, str) and not self._is_task and not _files_by_split(config.source)
+            is_data_set = isinstance(config.source, str) and not self._is_task and not self.files
             require(is_data_set, f"{self.label} is not a Hub data set, so it takes no `config`.")
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        """The file of each split, if the source is a file or a folder of splits."""
+        location = self.config.source
+        return _files_by_split(location) if isinstance(location, str) and not self._is_task else {}
 
     @cached_property
     def splits(self) -> Mapping[str, Callable[[], NumberedRows]]:
@@ -93,7 +100,7 @@ class Source:
         if self._is_task:
             task = make_task(location, self.config.task_options)
             return {split: partial(_generated, task.rows, split) for split in SPLITS}
-        if files := _files_by_split(location):
+        if files := self.files:
             return {split: partial(read_file, path, self.column_finder.is_known) for split, path in files.items()}
         return _splits_of(_load_dataset(location, self.config, self.column_finder.is_known))
 
@@ -128,13 +135,30 @@ class Source:
     def held_out_split(self) -> "Source | None":
         """The whole test split beside this one, if there is one."""
         trained_on = self.config.split or "train"
-        split = next((split for split in VALIDATION_SPLITS if split in self.splits and split != trained_on), None)
+        usual = ("test",) if self._is_task else VALIDATION_SPLITS
+        split = next((split for split in usual if split in self.splits and split != trained_on), None)
         if split is None or len(self.splits) == 1:
             return None
         sibling = Source(replace(self.config, split=split, weight=1.0, limit=None), VALIDATION_SPLITS)
         sibling.splits = self.splits
         sibling.label = f"{self.label} ({split} split)"
         return sibling
+
+
+def warn_of_benchmark(config: SourceConfig) -> None:
+    """For a source that is trained on."""
+    for preset, (hub_id, split, _) in PRESETS.items():
+        if isinstance(config.source, str) and config.source == hub_id and config.split in (None, split):
+            warn(f"Training on the benchmark {preset} ({hub_id}, {split} split). Scores on it will not be held out.")
+
+
+def warn_of_unread_files(sources: list[Source]) -> None:
+    """Name the files in a folder of splits that none of a run's sources reads, unless a split was asked for."""
+    read = {source.files[source.split].resolve() for source in sources if source.files}
+    for source in sources:
+        unread = [path.name for path in source.files.values() if path.resolve() not in read]
+        if unread and source.config.split is None:
+            warn(f"{source.label}: nothing reads {', '.join(unread)}. List files in data.mixture or data.validation.")
 
 
 def _splits_of(data: Any) -> dict[str, Callable[[], NumberedRows]]:
@@ -158,7 +182,7 @@ def _files_by_split(location: str) -> dict[str, Path]:
         files = [file for file in sorted(path.iterdir()) if is_file_name(file.name)]
         by_split = {file.stem.lower(): file for file in files}
         require(len(by_split) == len(files), f"{location} holds a split in two formats. Name one file as the source.")
-        return by_split if set(by_split) & {*TRAINING_SPLITS, *VALIDATION_SPLITS} else {}
+        return by_split if set(by_split) & {"train", "test", "validation"} else {}
     require(
         is_hub_id(location),
         f"There is no file or directory {location!r} (working directory: {Path.cwd()}). A source can also be a Hub id "

@@ -10,7 +10,6 @@ from jinja2 import TemplateError
 from maxent_lightning.config.data import PromptConfig
 from maxent_lightning.data.notices import warn
 from maxent_lightning.errors import UsageError, require
-from maxent_lightning.rollout import Prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -81,10 +80,6 @@ class PromptFormat:
         encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
         start = self._start_ids
         return [ids if ids[: len(start)] == start else start + ids for ids in encoded]
-
-    def prompt(self, content: Content, **columns: Any) -> Prompt:
-        """One prompt, of any length, from a question or chat messages."""
-        return Prompt(self.encode([self.render(content)])[0], content, columns, self.prefill, self.stop, self.end_ids)
 
     def keep_end(self, content: Content) -> list[int] | None:
         """The ids after cutting the start of the question until the prompt fits; None if nothing of it can stay."""

@@ -43,6 +43,10 @@ class RewardSet:
             self.names.append(self._add(entry))
         self._weights = dict(zip(self.names, config.weights or [1.0] * len(self.names), strict=True))
         self._judges = self._choose_judges()
+        require(
+            config.answer_key is None or set(self._judges) != {"task_accuracy"},
+            "rewards.answer_key has no effect on built-in tasks, whose answers are told apart by their modes.",
+        )
         self._answer_key = None if config.answer_key is None else custom.load(config.answer_key, "rewards.answer_key")
         self._grader, self._tester = MathGrader(config.grader), CodeTester(config.code)
 

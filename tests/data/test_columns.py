@@ -15,6 +15,8 @@ ROOMY = PromptConfig(max_length=100_000)
         ({"Question": "q", "Answer": "1", "id": 7}, {}, "q", {"Answer": "1", "answer": "1", "id": 7}),
         ({"problem": "q", "solution": "long", "answer": "1"}, {}, "q", {"solution": "long", "answer": "1"}),
         ({"prompt": CHAT, "solution": "1"}, {}, CHAT, {"solution": "1", "answer": "1"}),
+        ({"question": "raw", "prompt": CHAT}, {}, CHAT, {"question": "raw"}),
+        ({"question": "raw", "prompt": CHAT}, {"prompt_column": "question"}, "raw", {"prompt": CHAT}),
         ({"text": "q"}, {}, "q", {}),
         ({"problem": "q", "a": "1", "answer": "2"}, {"answer_column": "a"}, "q", {"a": "1", "answer": "1"}),
         ({"x": {"q": "q"}}, {"prompt_column": "x.q"}, "q", {"x": {"q": "q"}}),

@@ -34,6 +34,8 @@ SAVED_AS = {
     "title_is_a_column_name.csv": "Question,\n" + CSV,
     "joined.csv": CSV.replace("007\n", "007\nquestion,answer\n"),
     "pandas_index.csv": ',question,answer\n0,"Où, 何?",007\n1,"two\nlines; one cell",NA\n',
+    "empty_columns.csv": 'question,answer,,\n"Où, 何?",007,,\n,,,,,\n"two\nlines; one cell",NA\n',
+    "title_with_a_quote.csv": '"Week 3\n' + CSV,
     "tabs.tsv": 'question\tanswer\nOù, 何?\t007\n"two\nlines; one cell"\tNA\n',
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("}\n", "}\r\n\r\n"),
@@ -92,6 +94,8 @@ def test_what_may_be_a_misreading_is_reported(load, saved, caplog):
     ("name", "text", "answer", "warning"),
     [
         ("a.tsv", "problem\tanswer\nq\t0,5\n", "0,5", "row 2 has 0,5"),
+        ("a.tsv", 'problem\tanswer\n"To be\t1\nHalf of 6"\t3\n', "3", "in row 2, quotation marks join"),
+        ("a.tsv", 'problem\tanswer\n"def f():\n\treturn 3"\t3\n', "3", None),
         ("a.csv", 'problem,answer\nq,"1,234"\n', "1,234", None),
         ("a.csv", "problem,answer\nq,#NAME?\n", "#NAME?", "check row 2, because the answer is a spreadsheet's error"),
         ("a.jsonl", r'{"problem": "q", "answer": "\frac12"}', "\frac12", "check row 1, because a command"),
@@ -134,6 +138,13 @@ MISTAKES = {
     "latin1.csv": ("problem,answer\nOù,1\n".encode("cp1252"), "not UTF-8"),
     "utf16.csv": (CSV.encode("utf-16"), "not UTF-8"),
     "comma.csv": ("problem,answer\nok,1\nAdd 1, 2,3\n", "row 3 has more cells than the header"),
+    "shifted.csv": ("question,answer,notes\nWhat is 1,000 + 5?,1005,\n", "row 2 has more cells than the header"),
+    "thousands.csv": ("question,answer,notes\nq,1,\nHalf of 2000?,1,000,\n", "row 3 has more cells than the header"),
+    "unnamed.csv": ("question,answer,\nHalf of 2000?,1,000\n", "row 2 has more cells than the header"),
+    "no_gold.jsonl": (
+        "".join(f'{{"problem": "q", "answer": {gold}}}\n' for gold in ('[""]', "[null]", "{}", '{"a": [" "]}', "[0]")),
+        r"4 rows \(1, 2, 3, 4\), because the answer is empty",
+    ),
     "quote.csv": ('problem,answer\nok,1\n"open,2\nnext,3\n', "row 3 has a quotation mark"),
     "twice.csv": ("problem,answer,answer\nq,1,2\n", "header repeats answer"),
     "headless.csv": ("What is 1+1?,2\nWhat is 2+2?,4\n", "set prompt_column.*'What is 1\\+1\\?', '2'"),
@@ -173,3 +184,10 @@ def test_an_endless_line_is_refused_before_it_is_read(load, saved, monkeypatch):
 def test_a_list_on_one_line_is_not_held_to_the_limit_of_a_row(load, saved, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE", 100)
     assert pairs(load(saved("a.json", json.dumps(OBJECTS * 9)))) == WANTED * 9
+
+
+@pytest.mark.parametrize("inner", ["question,answer,text", "question;answer;text"])
+@pytest.mark.parametrize("more_lines", [1, 60])
+def test_a_line_within_a_cell_is_not_the_header(load, saved, inner, more_lines):
+    question = f"Count the columns:\n{inner}" + "\nx" * more_lines
+    assert pairs(load(saved("a.csv", f'answer,question\n3,"{question}"\n'))) == [(question, "3")]

@@ -180,3 +180,22 @@ ROWS = [{"problem": "q"}]
 def test_mistakes_are_named(loaded, settings, message):
     with pytest.raises(UsageError, match=message):
         loaded(**settings)
+
+
+@pytest.mark.parametrize("name", ["val", "valid", "dev"])
+def test_a_folder_validates_on_the_usual_names_and_mentions_other_files(loaded, tmp_path, caplog, name):
+    for split in ("train", name, "train_2"):
+        (tmp_path / f"{split}.csv").write_text(f"problem,answer\n{split},1\n")
+    assert validation(loaded(tmp_path)) == {tmp_path.name: [name]}
+    assert ["nothing reads train_2.csv." in message for message in caplog.messages] == [True]
+    caplog.clear()
+    loaded(mixture=[tmp_path, tmp_path / "train_2.csv"], validation=tmp_path / f"{name}.csv")
+    assert caplog.messages == []
+
+
+def test_training_on_a_benchmark_is_reported(loaded, rows, monkeypatch, caplog):
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: {"test": rows(2)})
+    loaded(rows(1), validation="math_500")
+    assert caplog.messages == []
+    loaded("math")
+    assert "Training on the benchmark math_500 (HuggingFaceH4/MATH-500, test split)" in caplog.text

@@ -2,7 +2,7 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from maxent_lightning.config.data import LoaderConfig, PromptConfig, SourceConfig
-from maxent_lightning.data import PromptFormat
+from maxent_lightning.data import PromptFormat, load_prompts
 from maxent_lightning.errors import UsageError
 from tests.support.golden import assert_matches, cases
 from tests.support.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -20,8 +20,8 @@ def chat(**messages):
 
 
 @cases("prompt_templates")
-def test_golden(case, tokenizer):
-    prompt = PromptFormat(PromptConfig(case.input["prompt_template"]), tokenizer).prompt(case.input["question"])
+def test_golden(case, load, tokenizer):
+    [prompt] = load([{"problem": case.input["question"]}], PromptConfig(case.input["prompt_template"], max_length=9999))
     assert_matches(case, prompt=tokenizer.decode(prompt.token_ids), stop=list(prompt.stop) or None)
 
 
@@ -77,7 +77,7 @@ def test_one_bos_and_no_eos_from_a_tokenizer_that_adds_both(config, question, te
         single=f"{BOS} $A <|im_end|>", special_tokens=[(BOS, 0), ("<|im_end|>", 2)]
     )
     assert tokenizer.decode(tokenizer("q")["input_ids"]) == f"{BOS}q<|im_end|>"
-    assert tokenizer.decode(PromptFormat(config, tokenizer).prompt(question).token_ids) == text
+    assert tokenizer.decode(load_prompts([{"problem": question}], config, tokenizer)[0].token_ids) == text
 
 
 def test_the_limit_counts_the_template_and_the_prefill(load, caplog):

@@ -129,7 +129,7 @@ def test_a_silent_recipe_gets_the_old_behaviour():
             VALIDATED | {"eval_dataset_name": "AIME-24, a/b, c.csv", "eval_dataset_solution_column": "gold"},
             "data.validation",
             [
-                "AIME-24",
+                "aime24",
                 {"source": "a/b", "split": "validation", "answer_column": "gold"},
                 {"source": "c.csv", "answer_column": "gold"},
             ],
@@ -223,3 +223,14 @@ def test_what_the_original_acted_on_is_no_difference():
 def test_errors_name_the_old_option(keys, message):
     with pytest.raises(UsageError, match=message):
         convert(**keys)
+
+
+def test_an_import_path_may_have_a_colon():
+    assert at(convert(reward_funcs=["mine:score"]).config, "model.rewards.functions") == ["mine:score"]
+
+
+def test_old_names_of_presets_are_translated():
+    conversion = convert(**VALIDATED, eval_dataset_name="AIME_2024,math,oly", benchmarks=["aime-2025"])
+    assert at(conversion.config, "data.validation") == ["aime24", "math_500", "olympiad_bench"]
+    assert at(conversion.config, "benchmark_suite.after_training") == ["aime25"]
+    assert "aime-2025" not in notes_of(conversion, Topic.IGNORED)

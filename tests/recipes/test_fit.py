@@ -3,7 +3,7 @@
 import csv
 import math
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +11,7 @@ import pytest
 from maxent_lightning.cli import main
 from maxent_lightning.cli.run import RunCLI
 from maxent_lightning.config.yaml_files import yaml_text
-from maxent_lightning.data.templates import PromptFormat
+from maxent_lightning.data import load_prompts
 from maxent_lightning.errors import UsageError
 from maxent_lightning.recipes.conversion import convert_recipe
 from maxent_lightning.recipes.reading import read_recipe
@@ -109,7 +109,8 @@ def test_fit_accepts_every_published_recipe(original_recipes, arguments, tokeniz
         config, runs_code = convert_recipe(read_recipe(path)).config, "mbpp" in path.name
         cli = RunCLI("fit", [*arguments(config), *[CONSENT] * runs_code])
         gold = ["assert f() == 4"] if runs_code else "4"
-        prompt = PromptFormat(cli.datamodule.prompt_config, tokenizer).prompt("What is 2 + 2?", answer=gold)
+        roomy = replace(cli.datamodule.prompt_config, max_length=9999)
+        [prompt] = load_prompts([{"problem": "What is 2 + 2?", "answer": gold}], roomy, tokenizer)
         cli.model.rewards.check(prompt, stop_at_first_box=cli.model.config.generation.stop_at_first_box)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from maxent_lightning.recipes.manual import manual
 from maxent_lightning.recipes.sections import OPTIONS
 from maxent_lightning.recipes.table import Topic
+from tests.recipes.manual import manual
 from tests.recipes.support import CHANGED, RECIPES, convert, notes_of, try_to_convert
 
 
@@ -41,5 +41,5 @@ def test_no_key_belongs_to_two_options():
 
 def test_the_manual_is_current():
     page = Path(__file__).parents[2] / "docs" / "recipe-options.md"
-    advice = "Run: python -m maxent_lightning.recipes.manual > docs/recipe-options.md"
+    advice = "Run: python -m tests.recipes.manual > docs/recipe-options.md"
     assert page.read_text(encoding="utf-8") == manual(), advice

@@ -95,15 +95,29 @@ def test_rows_that_do_not_suit_a_reward(config, prompt, message):
         ({"functions": []}, "at least one"),
         ({"functions": ["math_acuracy"]}, "Try math_accuracy"),
         ({"functions": ["math_accuracy", math_accuracy]}, "twice"),
+        ({"functions": ["task_accuracy"], "answer_key": len}, "answer_key has no effect on built-in tasks"),
         ({"weights": [1, 2]}, "2 entries"),
         ({"correct_by": "format"}, "correct_by"),
         ({"functions": ["binary_code"]}, "allow_execution"),
-        ({"code": CodeConfig(allow_execution=True)}, "rewards.code is set"),
-        ({"cosine": CosineConfig(max_length=5)}, "rewards.cosine is set"),
-        ({"missing_box_penalty": -1}, "missing_box_penalty is set"),
-        ({"functions": ["format"], "grader": GraderConfig(fast=True)}, "rewards.grader is set"),
+        ({"code": CodeConfig(allow_execution=True)}, "rewards.code has no effect"),
+        ({"cosine": CosineConfig(max_length=5)}, "rewards.cosine has no effect"),
+        ({"missing_box_penalty": -1}, "missing_box_penalty has no effect"),
+        ({"functions": ["format"], "grader": GraderConfig(fast=True)}, "rewards.grader has no effect"),
     ],
 )
 def test_bad_settings(config, message):
     with pytest.raises(UsageError, match=message):
         RewardSet(RewardConfig(**config))
+
+
+def test_only_a_literal_reward_refuses_an_echo_of_the_question():
+    texts = [r"\boxed{17*23}", r"\boxed{391}"]
+    assert totals(row(answer="391"), *texts) == [1, 1]
+    assert totals(row(answer="391"), *texts, functions=["boxed_accuracy_math"]) == [0, 1]
+    assert totals(row(answer="391"), *texts, grader=GraderConfig(fast=True)) == [0, 1]
+
+
+@pytest.mark.parametrize("setting", [{"timeout": 9}, {"workers": 1}, {"memory_mb": 512}])
+def test_the_fast_grader_has_no_workers_to_set(setting):
+    with pytest.raises(UsageError, match=r"has no effect with rewards\.grader\.fast"):
+        GraderConfig(fast=True, **setting)

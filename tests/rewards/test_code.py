@@ -6,6 +6,7 @@ import pytest
 
 from maxent_lightning.config.rewards import CodeConfig, RewardConfig
 from maxent_lightning.rewards import RewardSet
+from maxent_lightning.rewards.code.suites import read_suite
 from maxent_lightning.rollout import Completion, Prompt
 from tests.rewards.support import descendants, row, said
 
@@ -152,3 +153,31 @@ def test_beside_a_maths_reward_a_passing_program_is_correct():
     with closing(RewardSet(config)) as rewards:
         (group,) = rewards.grade([prompt], [[Completion([1], "def add(a, b): return a + b", "eos")]], step=0).groups
     assert group.grades[0].correct and group.grades[0].by_function["math_accuracy"] is None
+
+
+@pytest.mark.parametrize(
+    "solution",
+    [
+        "def f(x):\n    assert x > 0\n    return 3 * x",
+        RIGHT + "assert f(1) == 3",
+        "def check(x):\n    assert x\n" + RIGHT,
+    ],
+)
+def test_a_solution_does_not_replace_the_tests(rewards, solution):
+    check = row(test="def check(candidate):\n    assert candidate(2) == 6", entry_point="f")
+    for tests, right in ((ASSERTS, RIGHT), (check, RIGHT), (PRINTS, "print(3 * int(input()))")):
+        assert scores(rewards, row(answer=solution, **tests.columns), right, "pass") == [1, 0]
+
+
+def test_an_assert_counts_only_if_it_runs(rewards):
+    never_called = "def test_f():\n    assert f(1) == 3\n"
+    for tests in (never_called, [never_called]):
+        assert read_suite(row(answer=tests)) is read_suite(row(test_list=tests)) is None
+    assert scores(rewards, row(answer=never_called + "test_f()"), RIGHT, "pass") == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "gold", ["{{1,2},{3}}", "[" * 100_000, "[" + "-" * 100_000 + "1]", "assert " + "1+" * 5000 + "1"], ids=len
+)
+def test_a_gold_that_python_cannot_read_holds_no_tests(gold):
+    assert read_suite(row(answer=gold)) is None

@@ -99,6 +99,21 @@ f(n)=2n ¦ f(m)=m+m ¦ f(m)=2n
 \begin{pmatrix} 1/2 \\ 2 \end{pmatrix} ¦ (0.5, 2) ¦ (2, 0.5)
 \begin{pmatrix} 2 \\ 4 \end{pmatrix} ¦ 2\begin{pmatrix} 1 \\ 2 \end{pmatrix} ¦ 2\begin{pmatrix} 1 \\ 3 \end{pmatrix}
 \emptyset ¦ \varnothing ¦ 0
+ABC ¦ \text{ABC} ¦ ACB
+cat ¦ Cat ¦ act
+TTF ¦ T T F ¦ T F T
+abc ¦ c \cdot ab ¦ ab
+xy ¦ yx ¦ x
+2024-03-05 ¦ \text{2024-03-05} ¦ 2024-05-03
+2016 ¦ 2024-3-5 ¦ 2024-03-05
+5 \text{ m/s} ¦ 5 \text{ meters per second} ¦ 5 \text{ m}
+5 \text{ m/s} ¦ 5 \text{ m} \cdot \text{s}^{-1} ¦ 5 \text{ s/m}
+5 \text{ m/s} ¦ 5 m/s ¦ 5 m
+5 \text{ m} ¦ 5 \text{ m in length} ¦ 5 \text{ kg m}
+60 \text{ mph} ¦ 60 \text{ miles an hour} ¦ 60 \text{ miles}
+5 \text{ dollars per hour} ¦ \$5 \text{ per hour} ¦ 5 \text{ hours}
+5 \text{ cm}^2 ¦ 5 \text{ cm} ¦ 5 \text{ cm}^3
+25^\circ\text{C} ¦ 25^\circ ¦ 25^\circ\text{F}
 """.strip().splitlines()
 
 

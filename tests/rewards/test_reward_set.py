@@ -197,3 +197,10 @@ def test_the_import_path_of_math_accuracy_is_the_built_in_and_a_set_can_be_pickl
     rewards = pickle.loads(pickle.dumps(RewardSet(config)))
     grade = rewards.grade([row(answer="2x")], [said(r"\boxed{x+x}")], step=0).groups[0].grades[0]
     assert grade.by_function == {"math_accuracy": 0}
+
+
+def test_an_import_path_may_have_a_colon(tmp_path, monkeypatch):
+    (tmp_path / "colon_rewards.py").write_text("def score(completions):\n    return [2] * len(completions)\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert totals(row(), "a", functions=["colon_rewards:score"]) == [2]

@@ -203,3 +203,7 @@ def test_any_text_gets_a_verdict(record, text):
 
 def test_each_task_is_listed_under_the_name_of_its_verifier():
     assert all(task.problem_type.verifier == name for name, task in TASKS.items())
+
+
+def test_each_side_of_an_equation_is_tried():
+    assert judge(COUNTDOWN, r"\boxed{2+7+9=7*9-2}") == judge(COUNTDOWN, r"\boxed{7*9-2}") != judge(COUNTDOWN, "2+7+9")

@@ -23,6 +23,10 @@ from maxent_lightning.recipes.table import (
 )
 
 
+def _preset(name: str) -> str | None:
+    return "olympiad_bench" if name.lower() in ("olympiad", "oly") else preset_called(name)
+
+
 def _validation_set(r: Recipe, name: str, config: str | None, split: str) -> dict[str, Any]:
     prompt_column = r.eval_dataset_prompt_column or r.dataset_prompt_column
     answer_column = r.eval_dataset_solution_column or r.dataset_solution_column
@@ -31,7 +35,7 @@ def _validation_set(r: Recipe, name: str, config: str | None, split: str) -> dic
 
 def _named_sets(r: Recipe) -> list[Any] | None:
     return [
-        name if preset_called(name) else _validation_set(r, name, r.eval_dataset_config, r.eval_dataset_split)
+        _preset(name) or _validation_set(r, name, r.eval_dataset_config, r.eval_dataset_split)
         for name in r.eval_dataset_name
     ] or None
 
@@ -41,7 +45,7 @@ def _test_split(r: Recipe) -> list[Any]:
 
 
 def _other_sets(r: Recipe) -> list[str]:
-    return [name for name in r.eval_dataset_name if not preset_called(name)]
+    return [name for name in r.eval_dataset_name if not _preset(name)]
 
 
 def _evaluates_at_start(r: Recipe) -> bool:
@@ -64,7 +68,7 @@ def _decoding(r: Recipe) -> str:
 
 
 def _known_benchmarks(r: Recipe) -> list[str]:
-    return [name for name in r.benchmarks if name == "all" or preset_called(name)]
+    return [_preset(name) or name for name in r.benchmarks if name == "all" or _preset(name)]
 
 
 VALIDATES = Need(lambda r: r.do_eval and (r.eval_strategy != "no" or _evaluates_at_start(r)), "validation is off")
@@ -190,7 +194,7 @@ def _notes(r: Recipe) -> Iterator[Note]:
             Topic.DIFFERENT,
             f"The suite uses the training template. For the original's, set {_B}.template: qwen_math.",
         )
-    if unknown := [name for name in r.benchmarks if name not in _known_benchmarks(r)]:
+    if unknown := [name for name in r.benchmarks if name != "all" and not _preset(name)]:
         yield Topic.IGNORED, f"benchmarks {', '.join(map(repr, unknown))}: only the maths presets are built in."
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from maxent_lightning.config.rewards import is_import_path
 from maxent_lightning.errors import require
 from maxent_lightning.recipes.kinds import COUNT, FLAG, NUMBER, PENALTY, Kind, choice, matching, several
 from maxent_lightning.recipes.sections.evaluation import BENCHMARKS, VALIDATES
@@ -18,7 +19,7 @@ _IMPORT_PATH = matching("an import path", r"\w+([.:]\w+)+")
 _FUNCTIONS = several(
     Kind(
         f"an import path (module.function) or {_BUILT_IN.expected}",
-        lambda raw: (_IMPORT_PATH if "." in raw else _BUILT_IN).read(raw),
+        lambda raw: (_IMPORT_PATH if is_import_path(raw) else _BUILT_IN).read(raw),
     )
 )
 

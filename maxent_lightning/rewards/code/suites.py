@@ -15,6 +15,7 @@ from maxent_lightning.errors import require
 from maxent_lightning.rollout import Prompt
 
 _DEFINITION = re.compile(r"^[ \t]*def (\w+)", re.MULTILINE)
+_UNREADABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)  # what `ast` raises on odd text
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,25 @@ def program_in(text: str) -> str:
 
 
 def read_suite(prompt: Prompt) -> Asserts | InputOutput | None:
-    """The tests in the row's gold or, failing that, in the columns that MBPP, HumanEval and APPS use."""
+    """The tests in the columns that MBPP, HumanEval and APPS use or, failing that, in the row's gold.
+
+    The columns come first because a gold beside them is a solution, whose own asserts say nothing about a program.
+    """
     gold = _decoded(prompt.columns.get("answer"))
     if isinstance(gold, Mapping):
-        fields = {**prompt.columns, **gold}
-    elif isinstance(gold, str) and "def check(" in gold:
-        fields = {**prompt.columns, "test": gold}
-    elif _statements(gold) and any("assert" in test for test in _statements(gold)):
-        fields = {**prompt.columns, "test_list": gold}
-    else:
-        fields = dict(prompt.columns)
-    if tests := _statements(_decoded(fields.get("test_list"))):
-        setup = [*_statements(_decoded(fields.get("test_imports"))), fields.get("test_setup_code") or ""]
+        return _suite_in({**prompt.columns, **gold}, prompt)
+    if suite := _suite_in(prompt.columns, prompt):
+        return suite
+    if isinstance(gold, str) and "def check(" in gold and "assert" in gold:
+        return _suite_in({**prompt.columns, "test": gold}, prompt)
+    if any(map(_asserts_in, _texts(gold))):
+        return _suite_in({**prompt.columns, "test_list": gold}, prompt)
+    return None
+
+
+def _suite_in(fields: Mapping[str, Any], prompt: Prompt) -> Asserts | InputOutput | None:
+    if tests := _tests(_decoded(fields.get("test_list"))):
+        setup = [*_texts(_decoded(fields.get("test_imports"))), fields.get("test_setup_code") or ""]
         return Asserts(tests, "\n".join(setup))
     if isinstance(test := fields.get("test"), str) and "def check(" in test:
         return _check_function(test, fields.get("entry_point"), prompt)
@@ -67,27 +75,48 @@ def _decoded(value: Any) -> Any:
     """A list or a mapping that was stored as JSON or as a Python literal."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for decode in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
+            with suppress(*_UNREADABLE):
                 return decode(value.strip())
     return value
 
 
-def _statements(value: Any) -> tuple[str, ...]:
-    if isinstance(value, list | tuple):
-        return tuple(item.strip() for item in value if isinstance(item, str) and item.strip())
-    if not isinstance(value, str):
-        return ()
-    try:
-        statements = ast.parse(textwrap.dedent(value)).body
-    except (SyntaxError, ValueError):
-        return ()
+def _texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [textwrap.dedent(item).strip() for item in items if isinstance(item, str) and item.strip()]
+
+
+def _tests(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        return _asserts_in(textwrap.dedent(value))
+    return tuple(test for test in _texts(value) if not _DEFINITION.search(test) or _asserts_in(test))
+
+
+def _asserts_in(source: str) -> tuple[str, ...]:
+    """One test for each statement that runs an assert. What prepares it runs with it, and earns nothing by itself."""
     tests, lead = [], []
-    for statement in statements:  # What prepares an assert runs with it, and earns nothing by itself.
-        lead.append(ast.unparse(statement))
-        if any(isinstance(node, ast.Assert) for node in ast.walk(statement)):
-            tests.append("\n".join(lead))
-            lead = []
-    return tuple(tests) if tests else tuple(lead)
+    checkers: set[str] = set()
+    with suppress(*_UNREADABLE):
+        for statement in ast.parse(source).body if "assert" in source else []:
+            lead.append(ast.unparse(statement))
+            if _runs_assert(statement, checkers):
+                tests.append("\n".join(lead))
+                lead = []
+            elif isinstance(statement, ast.FunctionDef) and "assert" in lead[-1]:
+                checkers.add(statement.name)
+        return tuple(tests)
+    return ()
+
+
+def _runs_assert(node: ast.AST, checkers: set[str]) -> bool:
+    """An assert within a function counts only where that function, one of the `checkers`, is called."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            return False
+        case ast.Assert():
+            return True
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name in checkers or name.startswith("assert"):
+            return True
+    return any(_runs_assert(child, checkers) for child in ast.iter_child_nodes(node))
 
 
 def _check_function(source: str, entry_point: str | None, prompt: Prompt) -> Asserts:

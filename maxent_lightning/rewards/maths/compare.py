@@ -19,6 +19,7 @@ from maxent_lightning.rewards.maths.structure import (
 )
 
 _RELATION = re.compile(r"[<>]|\\(?:le|ge|ne)(?![a-z])")
+_DATE = re.compile(r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])")
 _CONVERSIONS = {"%": r"\frac{{{}}}{{100}}", "°": r"\frac{{({}) \pi}}{{180}}"}
 
 
@@ -129,7 +130,7 @@ class Comparison:
             return abs(ours - theirs) <= max(rounding_error(answer), rounding_error(gold))
         if compact(answer) == compact(gold):
             return bool(compact(gold))
-        if _is_prose(answer) or _is_prose(gold):
+        if _is_prose(answer) or _is_prose(gold) or _are_labels(compact(answer), compact(gold)):
             return compact(answer).casefold().rstrip(".") == compact(gold).casefold().rstrip(".")
         if ":" in answer and ":" in gold:  # As a quotient, the time 4:30 would equal 2:15.
             return self._in_order(answer.split(":"), gold.split(":")) if split(gold, ":")[1:] else False
@@ -155,6 +156,11 @@ def _sequence(text: str) -> tuple[str, list[str]]:
         if whole[0] in ("()", "[]", "{}"):
             return _sequence(whole[1])
     return "", [text]
+
+
+def _are_labels(*texts: str) -> bool:
+    """A date is not a difference, and ABC is not the product ACB. Beside other maths, abc is still a product."""
+    return any(map(_DATE.fullmatch, texts)) or all(re.fullmatch("[a-zA-Z]{3,}", text) for text in texts)
 
 
 def _is_prose(text: str) -> bool:

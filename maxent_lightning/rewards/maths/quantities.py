@@ -33,7 +33,7 @@ _SPELLINGS = {
     "s": "s sec second",
     "min": "min minute",
     "h": "h hr hour",
-    "mi h": "mph",
+    "mi /h": "mph",
     "c": "c celsius",
     "f": "f fahrenheit",
     **{unit: unit for unit in ("day", "week", "month", "year", "cent", "dollar", "am", "pm", "nm", "hz", "ev")},
@@ -43,6 +43,7 @@ _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 
 _NOT_UNITS = {"not", "no", "least", "most", "more", "less", "wrong", "squared", "cubed", "factorial", "plus", "minus"}
 _NOT_UNITS |= {"dozen", "halves", "thirds", "fourths", "fifths", "tenths", "hundredths", "thousandths"}
 _POWERS = {"square": "2", "sq": "2", "cubic": "3"}
+_PER = ("/", "per", "a", "an", "each")
 _MARKED_UNIT = re.compile(r"(?<![ °])(?: ?° ?)?(?: ?\\mu ?| ?\( ?)? ?«(?:[^«»]*»(?:\^\{-?\d\}|\\cdot|[ /()])*«)*[^«»]*»"
                           r"(?: ?\^\{-?\d\})?[ )]*$")  # fmt: skip
 _BARE_UNIT = re.compile(r"(?<=[\d}])(?: ?%| ?° ?[CF]?| [a-zA-Z][a-zA-Z./ ]+(?:\^\{\d\})?|[ck]m|kg)$")
@@ -89,20 +90,40 @@ def split_unit(text: str) -> tuple[str, str | None]:
     match = _MARKED_UNIT.search(text) or _BARE_UNIT.search(text) or _SIGN.search(text)
     if not match or not (value := text[: match.start()].strip()) or "«" in value:
         return text, None
-    words = re.findall(r"[^\W\d]+|[%°]", re.sub(r"\\[a-z]+|\.", "", match[0].lower()))
-    units = [_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words]
-    if not words or not _NOT_UNITS.isdisjoint(words) or not _reads_as_unit(match[0], words[0], units[0]):
+    suffix = re.sub(r"\\[a-z]+|\.", "", match[0].lower())
+    words = re.findall(r"[^\W\d]+|[%°]", suffix)
+    if not words or not _NOT_UNITS.isdisjoint(words) or not _reads_as_unit(match[0], words[0], _unit(words[0])):
         return text, None
     if words[0] in _SCALES:
         return rf"{value}\cdot 10^{{{_SCALES[words[0]]}}}", ""
     powers = re.findall(r"\^\{-?([2-9])\}", match[0]) + [_POWERS[word] for word in words if word in _POWERS]
-    return value, " ".join([*filter(None, units), *powers])
+    return value, " ".join([*_known_parts(suffix), *powers])
+
+
+def _unit(word: str) -> str | None:
+    return _UNITS.get(word) or _UNITS.get(word.removesuffix("s"))
+
+
+def _known_parts(suffix: str) -> list[str]:
+    """The short names, with a slash before those that divide, up to any prose, as in `cm in length`."""
+    parts: list[str] = []
+    divides = False
+    for word, inverse in re.findall(r"([^\W\d]+|[%°/])(»? ?\^\{-)?", suffix):
+        if word in _PER:
+            divides = True
+        elif parts and not divides and word in ("in", "of", "for", "at"):
+            break
+        elif unit := _unit(word):
+            parts.append(f"/{unit}" if divides or inverse else unit)
+    return parts
 
 
 def units_agree(first: str | None, second: str | None) -> bool:
-    """Whether one says at most less than the other: `cm` goes with `cm^2`, which does not go with `cm^3`."""
-    ours, theirs = set((first or "").split()), set((second or "").split())
-    return ours <= theirs or theirs <= ours
+    """Whether the known parts are the same. A power may be left out: `cm` goes with `cm^2`, but not with `cm/s`."""
+    less, more = sorted((set((unit or "").split()) for unit in (first, second)), key=len)
+    left_out = {part for part in more - less if not part.isdigit()}
+    names_nothing = all(part.isdigit() or part.startswith("/") for part in less)  # as in $5 per hour
+    return less <= more and (names_nothing or left_out <= {"°", "c", "f"})
 
 
 def _reads_as_unit(suffix: str, word: str, unit: str | None) -> bool:

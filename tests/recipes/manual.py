@@ -1,4 +1,4 @@
-"""Prints docs/recipe-options.md: python -m maxent_lightning.recipes.manual"""
+"""Prints docs/recipe-options.md: python -m tests.recipes.manual"""
 
 import json
 
@@ -6,7 +6,7 @@ from maxent_lightning.recipes.sections import RETIRED, SECTIONS
 from maxent_lightning.recipes.table import Option, Section
 
 _INTRODUCTION = """\
-<!-- Generated: python -m maxent_lightning.recipes.manual > docs/recipe-options.md -->
+<!-- Generated: python -m tests.recipes.manual > docs/recipe-options.md -->
 # Recipe options
 
 Every option of a MaxEnt-GRPO recipe, and where [`maxent-lightning convert`](migrating.md) puts it. An option marked †
