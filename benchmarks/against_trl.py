@@ -16,7 +16,6 @@ from benchmarks.isolated import print_table, run_isolated
 from benchmarks.workloads import (
     GROUP_SIZE,
     LEARNING_RATE,
-    MODEL,
     PROMPTS_PER_STEP,
     WORKLOADS,
     checksum_reward,
@@ -24,7 +23,7 @@ from benchmarks.workloads import (
 )
 
 
-def run_ours(rows, workload, micro_batch_tokens):
+def run_ours(rows, workload, micro_batch_tokens, compile=False):
     """Seconds by phase, tokens drawn and the operations that were needed, summed over the steps."""
     import lightning
 
@@ -37,7 +36,8 @@ def run_ours(rows, workload, micro_batch_tokens):
             self.started = time.perf_counter()
 
         def on_train_batch_end(self, trainer, module, outputs, *_):
-            totals.update(step=time.perf_counter() - self.started, sample=outputs["metrics"]["train/time/sample"])
+            totals.update(step=time.perf_counter() - self.started)
+            totals.update({phase: outputs["metrics"][f"train/time/{phase}"] for phase in ("sample", "reward")})
             for group in outputs["groups"]:
                 drawn = sum(len(completion.token_ids) for completion in group.completions)
                 per_weight_and_token = 2 + 6 * group.has_signal  # to sample it, and to train on it
@@ -47,7 +47,7 @@ def run_ours(rows, workload, micro_batch_tokens):
                 totals.update(tokens=drawn, operations=operations)
 
     module = ml.MaxEntGRPO(
-        policy=ml.PolicyConfig(MODEL),
+        policy=ml.PolicyConfig(workload.model, compile=compile),
         generation=ml.GenerationConfig(GROUP_SIZE, workload.completion_cap),
         rewards=ml.RewardConfig([checksum_reward]),
         objective=ml.ObjectiveConfig("grpo", aggregation="dr_grpo", scale_rewards=False),
@@ -83,8 +83,10 @@ def run_trl(rows, workload, micro_batch_rows):
     tally = Tally()
 
     def reward(completion_ids, has_signal, **_):  # called as soon as sampling ends, for a rollout that is on-policy
-        totals.update(sample=time.perf_counter() - tally.started, tokens=sum(map(len, completion_ids)))
-        return checksum_reward(completion_ids, has_signal)
+        sampled, scores = time.perf_counter(), checksum_reward(completion_ids, has_signal)
+        totals.update(sample=sampled - tally.started, reward=time.perf_counter() - sampled)
+        totals.update(tokens=sum(map(len, completion_ids)))
+        return scores
 
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
@@ -108,7 +110,7 @@ def run_trl(rows, workload, micro_batch_rows):
             report_to="none",
             disable_tqdm=True,
         )
-        trl.GRPOTrainer(MODEL, reward, config, datasets.Dataset.from_list(rows), callbacks=[tally]).train()
+        trl.GRPOTrainer(workload.model, reward, config, datasets.Dataset.from_list(rows), callbacks=[tally]).train()
     return totals
 
 
@@ -131,7 +133,8 @@ def describe(name, side, totals, peak_gb, steps):
         "Trainer": side,
         "s/step": f"{totals['step'] / steps:.1f}",
         "Sampling": f"{totals['sample'] / steps:.1f}",
-        "Grading and update": f"{(totals['step'] - totals['sample']) / steps:.1f}",
+        "Grading": f"{totals['reward'] / steps:.3f}",
+        "Update": f"{(totals['step'] - totals['sample'] - totals['reward']) / steps:.1f}",
         "Tokens/step": f"{totals['tokens'] / steps:.0f}",
         "Tokens/s": f"{totals['tokens'] / totals['step']:.1f}",
         "Peak GB": f"{peak_gb:.2f}",
@@ -144,6 +147,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--micro-batch-tokens", type=int, default=2048, help="ours; this is the default of a run too")
     parser.add_argument("--trl-micro-batch-rows", type=int, default=8, choices=[1, 2, 4, 8, 16, 32])
+    parser.add_argument("--compile", action="store_true", help="ours; the time of compiling is counted")
     parser.add_argument("--steps", type=int, help="in place of each workload's own number")
     options = parser.parse_args()
 
@@ -156,7 +160,7 @@ def main():
     for name in options.workloads:
         workload = replace(WORKLOADS[name], steps=options.steps or WORKLOADS[name].steps)
         rows = read_rows(options.questions, workload)
-        ours, our_gb = run_isolated(run_ours, rows, workload, options.micro_batch_tokens)
+        ours, our_gb = run_isolated(run_ours, rows, workload, options.micro_batch_tokens, options.compile)
         theirs, their_gb = run_isolated(run_trl, rows, workload, options.trl_micro_batch_rows)
         measurements.append(describe(name, "TRL", theirs, their_gb, workload.steps))
         measurements.append(describe(name, "ours", ours, our_gb, workload.steps))

@@ -17,6 +17,7 @@ class Workload:
     one_group_in: int
     """One group in so many has a signal; the others score 0."""
     steps: int
+    model: str = MODEL
 
 
 WORKLOADS = {"dense": Workload(192, 1, 2), "sparse": Workload(384, 4, 2), "short": Workload(8, 1, 6)}

@@ -284,3 +284,13 @@ def test_a_checkpoint_saved_by_hand_after_fit_resumes_exactly(model_dir, tmp_pat
     trainer = make_trainer(14, callbacks=[resumed])
     trainer.fit(make_module(model_dir, update=update), make_data(), ckpt_path=tmp_path / "by_hand.ckpt")
     assert torch.equal(resumed.weights, fit(model_dir, 14, update=update).weights)
+
+
+@pytest.mark.slow
+def test_a_compiled_run_makes_the_same_updates(model_dir):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    plain, compiled = (fit(model_dir, 3, policy={"compile": each}) for each in (False, True))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    assert compiled.samples == plain.samples
+    torch.testing.assert_close(compiled.gradients, plain.gradients, rtol=1e-3, atol=1e-5)

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.isolated import print_table
 from benchmarks.study import design
-from maxent_lightning.reporting.scores import last_scores, score_table
+from maxent_lightning.reporting.scores import last_scores, score_table, scores_of
 from maxent_lightning.reporting.statistics import difference_interval, mean_interval
 from maxent_lightning.tasks import judge
 
@@ -85,8 +85,8 @@ def print_rules(task):
         by_prompt = []
         for row in design.TASKS[task]("test"):
             verdicts = [judge(row["answer"], answer) for answer in rule(json.loads(row["answer"]))]
-            right = [verdict.key for verdict in verdicts if verdict.correct]
-            by_prompt.append((len(right) / 8, bool(right), len(set(right)), len(set(right)) / row["answer_mode_count"]))
-        means = np.mean(by_prompt, axis=0)
-        rows.append({"Arm": title} | {metric: f"{mean:.2f}" for metric, mean in zip(METRICS, means, strict=True)})
+            correct, keys = [each.correct for each in verdicts], {each.key for each in verdicts if each.correct}
+            by_prompt.append(scores_of({"correct": correct, "distinct": len(keys), "modes": row["answer_mode_count"]}))
+        means = {metric: np.mean([each[name] for each in by_prompt]) for metric, name in METRICS.items()}
+        rows.append({"Arm": title} | {metric: f"{mean:.2f}" for metric, mean in means.items()})
     print_table(rows)

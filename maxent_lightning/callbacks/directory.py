@@ -78,9 +78,10 @@ class Start(Callback):
         self.teardown(trainer, pl_module, "fit")
 
     def _guard(self, trainer: Trainer, module: LightningModule) -> None:
+        directory = run_directory(trainer)
+        run.check_format(directory)
         if continues_here(trainer):
             return
-        directory = run_directory(trainer)
         found = run.saved_models(directory)
         for source in filter(None, _sources(trainer, module)):
             require(

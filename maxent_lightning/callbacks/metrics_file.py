@@ -15,6 +15,7 @@ from maxent_lightning.formats import check_version, versioned
 from maxent_lightning.storage.checkpoints import is_ours
 from maxent_lightning.storage.layout import METRICS
 from maxent_lightning.storage.metrics import MetricsTable
+from maxent_lightning.storage.run import write_format
 
 
 class MetricsFile(RunWriter):
@@ -40,6 +41,7 @@ class MetricsFile(RunWriter):
     def on_directory_ready(self, trainer: Trainer, module: LightningModule) -> None:
         if trainer.is_global_zero:
             self._complete_last_row(trainer)
+            write_format(run_directory(trainer))
             self._path = run_directory(trainer) / METRICS
             self.table.write(self._path)
 

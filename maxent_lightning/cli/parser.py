@@ -38,6 +38,8 @@ class Parser(LightningArgumentParser):
         for action in self._actions:
             if isinstance(action, _ActionConfigLoad):
                 vars(action)["_load_config"] = partial(_checking_first, action._load_config)
+            elif isinstance(action, ActionTypeHint) and action._enable_path:  # an optional group, or a class
+                vars(action)["_check_type"] = partial(_checking_first, action._check_type)
 
     def refuse_missing_values(self, config: Namespace) -> None:
         """jsonargparse lets `key:` with nothing after it pass for any type, and a switch would then be off."""
@@ -69,10 +71,10 @@ def _read_config(file: Path) -> yaml.MappingNode:
     return root
 
 
-def _checking_first(load: Callable[..., Any], value: Any, *args: Any) -> Any:
+def _checking_first(load: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
         _read_config(Path(jsonargparse.Path(value).absolute))
-    return load(value, *args)
+    return load(value, *args, **kwargs)
 
 
 def _nulls_inside(value: Any, hint: Any, key: str) -> Iterator[str]:

@@ -31,6 +31,10 @@ class Controller(ABC):
         self.state: dict[str, float] = {}
         """All that the controller remembers. It is logged under these names, unless they begin with an underscore."""
 
+    def first(self, configured: Coefficients) -> Coefficients:
+        """The coefficients of the first step, before anything is measured."""
+        return configured
+
     @abstractmethod
     def update(self, coefficients: Coefficients, measured: Measurements) -> Coefficients: ...
 

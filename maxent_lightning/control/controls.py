@@ -24,15 +24,14 @@ class Controls:
             self._controllers["adaptive_alpha"] = AdaptiveAlpha(config.adaptive_alpha, objective.alpha)
         if config.target_entropy:
             self._controllers["target_entropy"] = TargetEntropy(config.target_entropy, objective.alpha)
-            # Not before the entropy is known to be low: if the first rollout has no signal, Adam would scale the term,
-            # however small, up to a full step towards noise.
-            self.coefficients = replace(self.coefficients, alpha=config.target_entropy.min)
         if config.meta:
             self._controllers["meta"] = MetaController(config.meta, config.tau)
         elif config.tau:
             self._controllers["tau"] = TauController(config.tau, warmup_steps)
         if config.beta:
             self._controllers["beta"] = BetaController(config.beta)
+        for controller in self._controllers.values():
+            self.coefficients = controller.first(self.coefficients)
         steers_beta = config.beta or (config.meta and config.meta.beta_learning_rate)
         steered = {"alpha": config.adaptive_alpha or config.target_entropy, "beta": steers_beta, "tau": config.tau}
         self._steered = [name for name, controller in steered.items() if controller]

@@ -17,9 +17,15 @@ _TINY = 1e-8
 class TargetEntropy(Controller):
     """Alpha is a level, which slowly learns the size that holds the target, times a factor that reacts at once."""
 
-    def __init__(self, config: TargetEntropyConfig, first_alpha: float) -> None:
+    def __init__(self, config: TargetEntropyConfig, first_level: float) -> None:
         super().__init__()
-        self.config, self.first_alpha = config, first_alpha
+        self.config, self.first_level = config, first_level
+
+    def first(self, configured: Coefficients) -> Coefficients:
+        """Least pressure until the entropy is known to be low. If the first rollout has no signal, Adam would scale the
+        term, however small, up to a full step towards noise.
+        """
+        return replace(configured, alpha=self.config.min)
 
     def update(self, coefficients: Coefficients, measured: Measurements) -> Coefficients:
         state, entropy, last_alpha = self.state, measured.entropy, coefficients.alpha
@@ -34,7 +40,7 @@ class TargetEntropy(Controller):
         error, coming_error = (min(max(1 - each / target, -1), 1) for each in (entropy, coming))
 
         # Most runs start above the target, which says nothing of the level. It learns from the first step below it.
-        level = state.get("_level", self.first_alpha)
+        level = state.get("_level", self.first_level)
         changed = self._bounded(level * math.exp(self.config.learning_rate * coming_error))
         if error > 0:
             level = state["_level"] = max(changed, _TINY)

@@ -34,7 +34,7 @@ class RecordingLayout(Layout):
         """The first layer's keys, its values, the second layer's keys, and so on."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, **settings: float | None) -> Tensor:
-        self.states += [key, value]
+        self.states += [key.contiguous(), value.contiguous()]  # a slice would keep the whole of a larger product
         return self.inner.attend(query, key, value, rule, **settings)
 
 

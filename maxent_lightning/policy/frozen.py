@@ -21,8 +21,8 @@ def restore_frozen(module: nn.Module, state: dict[str, Tensor], sample: Tensor) 
     frozen = _frozen(module)
     require(
         frozen and torch.equal(_sample(frozen), sample.cpu()),
-        "The checkpoint's adapters belong to other base weights. Set model.policy.name_or_path, revision and dtype "
-        "as in its run.",
+        "The checkpoint's adapters belong to other base weights. Set model.policy.name_or_path, revision, dtype and "
+        "lora.target_modules as in its run.",
     )
     state.update(frozen)
 

@@ -26,11 +26,21 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 class Head:
-    """A model's last linear layer, with what the model does to its logits. Columns past `vocab_size` are padding."""
+    """A model's last linear layer, with what the model does to its logits. Columns past `vocab_size` are padding.
 
-    def __init__(self, layer: nn.Linear, vocab_size: int, scale: float = 1.0, softcap: float | None = None) -> None:
+    `weight` is the layer's own, or an alias through which its gradient is to flow.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        vocab_size: int,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
         self.layer, self.vocab_size, self.scale, self.softcap = layer, vocab_size, scale, softcap
-        self.weight: Tensor = layer.weight
+        self.weight = layer.weight if weight is None else weight
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [K, hidden] to float32 [K, V], for the few tokens of a sampling step. It has no gradient."""

@@ -25,6 +25,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from maxent_lightning.config.policy import PolicyConfig
 from maxent_lightning.config.source_names import MODEL_ID
@@ -107,7 +108,7 @@ def _reading(config: PolicyConfig, setting: str) -> Iterator[dict[str, Any]]:
 def _check_name(name: str, setting: str) -> None:
     if Path(name).is_dir():
         require(
-            any(Path(name, file).exists() for file in ("config.json", "adapter_config.json")),
+            any(Path(name, file).exists() for file in (CONFIG_NAME, ADAPTER_CONFIG_NAME)),
             f"{setting}: {name} holds no config.json. Name a model's folder, such as a run's final/.",
         )
     else:

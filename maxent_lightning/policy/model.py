@@ -79,15 +79,15 @@ class Policy(nn.Module):
 
         It runs inside this call because a sharded model's head has its weights only here.
         """
-        found = self.architecture
-        head = Head(self.model.get_output_embeddings(), self.vocab_size, found.logit_scale, found.logit_softcap)
+        found, layer = self.architecture, self.model.get_output_embeddings()
+        weight = layer.weight
         with without_dropout(self.model):
             with ExitStack() as savings:
                 if self.saves_cpu_memory and self.device.type == "cpu" and torch.is_grad_enabled():
                     savings.enter_context(recomputing_products())
-                    savings.enter_context(sharing_one_gradient(self.model.get_input_embeddings(), head))
+                    weight = savings.enter_context(sharing_one_gradient(self.model.get_input_embeddings(), weight))
                 hidden = hidden_states(self.model, inputs)
-            return read(hidden, head)
+            return read(hidden, Head(layer, self.vocab_size, found.logit_scale, found.logit_softcap, weight))
 
     def tune_training_passes(self, *, activation_checkpointing: bool = False, compile: bool = False) -> None:
         """Recompute or compile each layer in the passes that record gradients. Sampling stays as it is."""

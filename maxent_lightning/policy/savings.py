@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from maxent_lightning.policy.head import Head
-
 Saved = Callable[[], Tensor]
 
 _FROM_SAVED_INPUTS: dict[str, Callable[[Any], Tensor]] = {
@@ -20,16 +18,18 @@ _FROM_SAVED_INPUTS: dict[str, Callable[[Any], Tensor]] = {
 
 
 @contextmanager
-def sharing_one_gradient(embedding: nn.Module, head: Head) -> Iterator[None]:
-    """A tied embedding adds its few rows to the head's gradient, and builds no second one of that size."""
-    if not isinstance(embedding, nn.Embedding) or embedding.weight is not head.layer.weight:
-        yield
+def sharing_one_gradient(embedding: nn.Module, head_weight: Tensor) -> Iterator[Tensor]:
+    """A tied embedding adds its few rows to the head's gradient, and builds no second one of that size.
+
+    Gives the weight that the head must use for that.
+    """
+    if not isinstance(embedding, nn.Embedding) or embedding.weight is not head_weight:
+        yield head_weight
         return
-    # Autograd adds in place only if the dense gradient comes second. It runs the nodes that were made first last.
-    head.weight = torch.ops.aten.alias(embedding.weight)
     was_sparse, embedding.sparse = embedding.sparse, True
     try:
-        yield
+        # Autograd adds in place only if the dense gradient comes second. It runs the nodes that were made first last.
+        yield torch.ops.aten.alias(head_weight)
     finally:
         embedding.sparse = was_sparse
 

@@ -82,7 +82,8 @@ def score(
         entropy: Also give the entropy: over the vocabulary, or estimated as minus the token's log-probability.
         pooling: Also give hidden states: the mean over all tokens, or the last token's.
         tail_tokens: Score only this many last tokens of each completion. The model still reads all of them.
-        micro_batch_tokens: Tokens per forward pass; None means one pass. It changes no value.
+        micro_batch_tokens: Tokens per forward pass; None means one pass. It changes no value. It bounds memory only
+            without gradients, for otherwise every pass keeps what the backward pass will need.
     """
     require(len(prompt_ids) == len(completion_ids) > 0, "Give one prompt for each completion, and at least one.")
     require(all(len(prompt) for prompt in prompt_ids), "A prompt needs at least one token to predict from.")

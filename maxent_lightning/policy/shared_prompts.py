@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from maxent_lightning.policy import strips
 from maxent_lightning.policy.attention import Layout, Rule, aligned, as_bias, attention
 
 Line = list[list[int]]
@@ -34,10 +35,7 @@ class SharedPromptLayout(Layout):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule, **settings: float | None) -> Tensor:
         sizes = [block.places.size for block in self._blocks]
         parts = [states.index_select(0, self._gather).split(sizes) for states in (query, key, value)]
-        outputs = []
-        for block, *states in zip(self._blocks, *parts, strict=True):
-            q, k, v = (each.unflatten(0, block.places.shape).transpose(1, 2) for each in states)
-            outputs.append(attention(q, k, v, block.bias(rule, v.dtype), **settings).transpose(1, 2).flatten(0, 1))
+        outputs = [block.attend(states, rule, **settings) for block, *states in zip(self._blocks, *parts, strict=True)]
         return torch.cat(outputs).index_select(0, self._scatter)
 
 
@@ -53,8 +51,18 @@ class _Block:
         for row, line in enumerate(lines):
             self.places[row, : _length(line)] = np.concatenate(line)
             self._owners[row, : _length(line)] = np.repeat(np.arange(len(line)), [len(span) for span in line])
+        pays = positions.is_cpu and not self._is_forked and self.places.shape[1] in strips.PAYING_LENGTHS
+        self._strips = strips.Strips(self.places, min(len(line[0]) for line in lines)) if pays else None
 
-    def bias(self, rule: Rule, dtype: torch.dtype) -> Tensor | None:
+    def attend(self, states: list[Tensor], rule: Rule, **settings: float | None) -> Tensor:
+        """From the queries, keys and values at its places to [places, heads, D]."""
+        query, key, value = (each.unflatten(0, self.places.shape).transpose(1, 2) for each in states)
+        bias = self._bias(rule, value.dtype)
+        if bias is None and self._strips:
+            return self._strips.attend(query, key, value, **settings).flatten(0, 1)
+        return attention(query, key, value, bias, **settings).transpose(1, 2).flatten(0, 1)
+
+    def _bias(self, rule: Rule, dtype: torch.dtype) -> Tensor | None:
         """[lines, 1, length, length], shared by all layers of a kind; None if plain causal attention is right."""
         if not self._is_forked and rule.is_causal_up_to(self.places.shape[1]):
             return None

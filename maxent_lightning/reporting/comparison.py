@@ -9,6 +9,7 @@ from maxent_lightning.reporting.arms import Arm, arms_of
 from maxent_lightning.reporting.curves import arms_chart, arms_pass_chart
 from maxent_lightning.reporting.panels import panels_by_section
 from maxent_lightning.reporting.phases import timing_of
+from maxent_lightning.reporting.reading import read_decodings
 from maxent_lightning.reporting.runs import Run
 from maxent_lightning.reporting.scores import score_table
 from maxent_lightning.reporting.settings import differing
@@ -91,8 +92,9 @@ def _cautions(arms: Sequence[Arm]) -> Iterator[str]:
             f"Left out of these tables, for want of an evaluation at their arm's last step: {', '.join(behind)}. "
             "If a run stopped because it went wrong, leaving it out flatters its arm."
         )
-    if not all(arm.settings for arm in arms):
-        yield "Some runs have no config.yaml. Check that they were evaluated at the same temperature and length."
+    decodings = [read_decodings(run.evaluations[arm.step or 0]) for arm in arms for run in arm.evaluated]
+    if unlike := differing([each["sampled"] for each in decodings if "sampled" in each]):
+        yield f"The runs were evaluated with different settings ({', '.join(unlike)}), which alone changes the scores."
     if repeating := [arm for arm in arms if len(arm.scores) < len(arm.evaluated)]:
         yield f"Runs that repeat a seed are averaged, and count as one seed ({named(repeating)})."
     if len({frozenset(scores[name]) for arm in arms for scores in arm.scores for name in list(scores)[:1]}) > 1:

@@ -13,6 +13,7 @@ from maxent_lightning.rollout import content_text
 from maxent_lightning.storage.evaluations import PROMPTS
 from maxent_lightning.storage.files import read_json
 from maxent_lightning.storage.layout import COMPLETIONS
+from maxent_lightning.tasks import is_task_record
 
 _MOST_PROMPTS = 8
 _MOST_COMPLETIONS = 16
@@ -49,6 +50,7 @@ class Example:
     prompt: str
     groups: Sequence[ShownGroup]
     is_held_out: bool
+    gold: str | None = None
 
 
 def examples_of(run: Run) -> list[Example]:
@@ -67,7 +69,8 @@ def _held_out(evaluations: Mapping[int, Path]) -> list[Example]:
     with reading(evaluations[last] / PROMPTS):
         for key, record in list(records[last].items())[:_MOST_PROMPTS]:
             groups = [_evaluated_group(step, each[key]) for step, each in records.items() if key in each]
-            examples.append(Example(_cut(content_text(record["prompt"])), groups, is_held_out=True))
+            gold = None if record["gold"] is None or is_task_record(record["gold"]) else _cut(str(record["gold"]))
+            examples.append(Example(_cut(content_text(record["prompt"])), groups, is_held_out=True, gold=gold))
     return examples
 
 

@@ -31,6 +31,12 @@ def read_metrics(evaluation: Path) -> dict[str, float]:
         return {name: float(value) for name, value in dict(read_versioned(evaluation / SUMMARY)["metrics"]).items()}
 
 
+def read_decodings(evaluation: Path) -> dict[str, Any]:
+    """The generation settings of each way in which it drew completions."""
+    with reading(evaluation / SUMMARY):
+        return dict(read_versioned(evaluation / SUMMARY)["settings"])
+
+
 def read_records(evaluation: Path) -> list[dict[str, Any]]:
     read_metrics(evaluation)  # the summary holds the version of both files
     with reading(evaluation / PROMPTS), (evaluation / PROMPTS).open(encoding="utf-8-sig") as lines:

@@ -14,6 +14,7 @@ from maxent_lightning.reporting.settings import Settings, read_settings
 from maxent_lightning.storage.evaluations import finished, job_folder
 from maxent_lightning.storage.layout import CONFIG, METRICS
 from maxent_lightning.storage.metrics import MetricsTable
+from maxent_lightning.storage.run import check_format
 from maxent_lightning.storage.warnings import RunWarning, read_warnings
 
 _DEEPEST_RUN = 4
@@ -89,6 +90,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def _read_run(folder: Path, name: str) -> Run:
+    check_format(folder)
     with reading(folder / METRICS):
         table = MetricsTable.read(folder / METRICS)
     evaluations = finished(job_folder(folder))

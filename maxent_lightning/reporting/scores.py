@@ -34,13 +34,14 @@ def last_scores(run: Path | str, step: int | None = None) -> Scores:
     with reading(folder / PROMPTS):
         for record in records:
             question = record["id"], record["decoding"]
-            for name, value in _scores_of(record).items():
+            for name, value in scores_of(record).items():
                 scores[name][record["id"], seen[question]] = value
             seen[question] += 1
     return dict(scores)
 
 
-def _scores_of(record: Mapping[str, Any]) -> dict[str, float]:
+def scores_of(record: Mapping[str, Any]) -> dict[str, float]:
+    """Of one prompt, from its line in a stored evaluation."""
     size, correct = len(record["correct"]), sum(record["correct"])
     if size == 1:
         return {"greedy/pass_at_1" if record["decoding"] == "greedy" else "pass_at_1": float(correct)}

@@ -9,6 +9,7 @@ from maxent_lightning.reporting.examples import examples_of
 from maxent_lightning.reporting.panels import panels_by_section
 from maxent_lightning.reporting.phases import has_every_step, timing_of, total
 from maxent_lightning.reporting.runs import Run
+from maxent_lightning.reporting.scores import last_scores
 from maxent_lightning.reporting.statistics import Interval
 
 _BENCHMARK_SCORE = re.compile(r"(paper_eval|benchmarks)/(?!ok$|time/|grader_|sampler/).+")
@@ -30,6 +31,7 @@ def run_page(run: Run) -> dict[str, Any]:
         "run": run,
         "seconds": total(run, "train/time/step") if has_every_step(run) else 0,
         "steps": steps,
+        "prompts": _prompt_count(run, steps[-1]) if steps else 0,
         "scores": {name: _by_step(run, name, steps) for name in scores},
         "sets": _sets(run, scores, steps),
         "benchmarks": {name: values for name, values in run.metrics.items() if _BENCHMARK_SCORE.fullmatch(name)},
@@ -38,6 +40,11 @@ def run_page(run: Run) -> dict[str, Any]:
         "timing": timing_of([run]),
         "sections": _by_section(run.settings),
     }
+
+
+def _prompt_count(run: Run, step: int) -> int:
+    """0 where the run's directory lacks that evaluation."""
+    return max(map(len, last_scores(run.folder, step).values()), default=0) if step in run.evaluations else 0
 
 
 def _by_step(run: Run, name: str, steps: list[int]) -> dict[int, Interval]:

@@ -3,13 +3,14 @@
 The copies take the place of the gradients, which do not exist while sampling.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from maxent_lightning.policy.head import compute_dtype
 
@@ -21,27 +22,69 @@ _PACKED_FOR_ROWS = 32
 def decoding_weights(model: nn.Module, passes: int) -> Iterator[None]:
     """Within this context, and without gradients, the model's linear layers use such copies."""
     layers = [module for module in model.modules() if type(module) is nn.Linear and "forward" not in vars(module)]
+    finder, may_pack = _SiblingFinder(), passes >= _PACKING_PAYS_FROM and torch.backends.mkldnn.is_available()
     try:
         for layer in layers:
-            if product := _prepared(layer, passes):
-                vars(layer)["forward"] = product
+            weight, bias, dtype = layer.weight.detach(), layer.bias, compute_dtype(layer.weight)
+            if dtype != weight.dtype:  # Lightning's autocast keeps no casts, so every token would convert all weights
+                cast_bias = None if bias is None else bias.to(dtype)
+                vars(layer)["forward"] = partial(F.linear, weight=weight.to(dtype), bias=cast_bias)
+            elif may_pack and weight.is_cpu and dtype == torch.float32:
+                vars(layer)["forward"] = partial(finder.first_call, layer)
         yield
     finally:
         for layer in layers:
             vars(layer).pop("forward", None)
 
 
-def _prepared(layer: nn.Linear, passes: int) -> Callable[[Tensor], Tensor] | None:
-    weight, bias, dtype = layer.weight.detach(), layer.bias, compute_dtype(layer.weight)
-    if dtype != weight.dtype:  # Lightning's autocast keeps no casts, so every token would read and convert all weights
-        return partial(F.linear, weight=weight.to(dtype), bias=None if bias is None else bias.to(dtype))
-    if (
-        weight.is_cpu
-        and dtype == torch.float32
-        and passes >= _PACKING_PAYS_FROM
-        and torch.backends.mkldnn.is_available()
-    ):
-        # A CPU's matrix product first rearranges the weight, which for a few rows costs as much as the arithmetic.
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS)
-        return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, packed, bias, "none", [], "")
-    return None
+class _Siblings:
+    """Layers that read the same tensor, as those for queries, keys and values do. One product serves them all.
+
+    The model must not edit that tensor in place between their calls, which autograd would not allow either.
+    """
+
+    def __init__(self) -> None:
+        self.layers: list[nn.Linear] = []
+        self._inputs: Tensor | None = None
+        self._unread: dict[nn.Linear, Tensor] = {}
+
+    def output(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or layer not in self._unread:
+            weight, bias, widths = self._packed
+            outputs = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+            if len(widths) == 1:
+                return outputs
+            self._unread = dict(zip(self.layers, outputs.split_with_sizes(widths, -1), strict=True))
+        self._inputs = inputs if len(self._unread) > 1 else None
+        return self._unread.pop(layer)
+
+    @property
+    def is_packed(self) -> bool:
+        return "_packed" in vars(self)
+
+    @cached_property
+    def _packed(self) -> tuple[Tensor, Tensor | None, list[int]]:
+        """A CPU's matrix product first rearranges the weight, which for a few rows costs as much as the arithmetic."""
+        weights: list[Tensor] = [layer.weight for layer in self.layers]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0].detach()
+        biases: list[Tensor] = [
+            torch.zeros(each.out_features) if each.bias is None else each.bias for each in self.layers
+        ]
+        bias = torch.cat(biases) if any(layer.bias is not None for layer in self.layers) else None
+        return torch.ops.mkldnn._reorder_linear_weight(weight, _PACKED_FOR_ROWS), bias, list(map(len, weights))
+
+
+class _SiblingFinder:
+    """Learns from the first pass which layers are siblings, so that no architecture needs to be known."""
+
+    def __init__(self) -> None:
+        self._readers_of = WeakIdKeyDictionary()
+
+    def first_call(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
+        siblings = self._readers_of.setdefault(inputs, _Siblings())
+        # An odd width would give its siblings' outputs odd strides, which a view as complex numbers refuses.
+        if siblings.is_packed or layer.out_features % 2:
+            siblings = _Siblings()
+        siblings.layers.append(layer)
+        vars(layer)["forward"] = partial(siblings.output, layer)
+        return F.linear(inputs, layer.weight, layer.bias)

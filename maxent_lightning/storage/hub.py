@@ -9,9 +9,10 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HTTPError, RevisionNotFoundError
 
 from maxent_lightning.errors import RunError
+from maxent_lightning.storage.checkpoints import ADAPTER_CONFIG
 
 LAST_CHECKPOINT = "last-checkpoint"
-_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin", "*.index.json")
+_MODEL_FILES = ("config.json", ADAPTER_CONFIG, "*.safetensors", "pytorch_model*.bin", "*.index.json")
 
 
 @dataclass(frozen=True)

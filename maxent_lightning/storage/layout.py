@@ -1,5 +1,7 @@
 """The names in a run's directory, but for those of its checkpoints."""
 
+FORMAT = "format.json"
+"""The version of the directory's layout, and of the files that have no place for one of their own."""
 CONFIG = "config.yaml"
 CONFIG_HEADING = "maxent-lightning"
 """With the release, the comment that begins a config written by a run."""

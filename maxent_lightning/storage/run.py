@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from maxent_lightning.errors import UsageError, require
+from maxent_lightning.formats import versioned
 from maxent_lightning.storage import files
 from maxent_lightning.storage.checkpoints import (
     TRAINER_STATE,
@@ -22,6 +23,7 @@ from maxent_lightning.storage.layout import (
     CONFIG_HEADING,
     EVALUATIONS,
     FINAL,
+    FORMAT,
     HUB_RECORD,
     METRICS,
     REPORT,
@@ -41,6 +43,22 @@ def require_writable(run: Path) -> None:
         tempfile.TemporaryFile(dir=run).close()
     except OSError as error:
         raise UsageError(f"trainer.default_root_dir: cannot write to {run}: {error.strerror}.") from error
+
+
+def write_format(run: Path) -> None:
+    files.write_json(run / FORMAT, versioned({}))
+
+
+def check_format(run: Path) -> None:
+    """Refuse a directory that a later release has written to."""
+    try:
+        files.read_versioned(run / FORMAT)
+    except FileNotFoundError:
+        return  # as in a new directory, or one that only `validate` has used
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{run / FORMAT} is not the file that a run writes. Move it away.") from error
 
 
 def saved_models(run: Path) -> list[Path]:

@@ -158,7 +158,7 @@ def test_weights_that_a_strategy_left_empty_are_never_a_checkpoint(model_dir, tm
     monkeypatch.setattr(Parallel, "whole_weights", hollow)
     with pytest.raises(RunError, match=r"not saved whole: the tensor \S+norm\S+ in model.safetensors is empty"):
         train(model_dir, tmp_path, Checkpoint(every_n_steps=1))
-    assert [path.name for path in tmp_path.iterdir()] == ["metrics.csv"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["format.json", "metrics.csv"]
 
 
 @pytest.mark.parametrize("settings", [{"every_n_steps": 0}, {"every_n_minutes": 0}, {"mode": "min"}, {"mode": "best"}])

@@ -33,6 +33,7 @@ RUNS = {
     },
     "dynamic_sampling": {"steps": -1, "trainer": {"max_epochs": 3}, **REFILLED},
     "limited_epochs": {"steps": -1, "trainer": {"max_epochs": 3, "limit_train_batches": 2}},
+    "long_completions": {"steps": 3, "generation": {"max_completion_length": 140, "stop": ["e"]}},
     "stream": {"steps": 7},
     "lora": {"steps": 3, "policy": {"lora": {"rank": 2}}, "objective": {"beta": 0.1}},
 }

@@ -125,7 +125,9 @@ def _kill_and_resume(model_dir, folder):
             verify(checkpoint)
         _finish(model_dir, run)
         assert outcome(run) == outcome(folder / "whole"), attempt
-        assert sorted(path.name for path in run.iterdir()) == ["checkpoint-4", "final", "metrics.csv"], attempt
+        assert sorted(path.name for path in run.iterdir()) == ["checkpoint-4", "final", "format.json", "metrics.csv"], (
+            attempt
+        )
         if kills >= 20 and within_a_save >= 5:
             print(f"{kills} kills, {within_a_save} within a save")
             return

@@ -75,7 +75,7 @@ def test_all_of_them_together_beside_another_logger(model_dir, tmp_path, monkeyp
         trainer = fit(module, run, *callbacks, logger=logger)
         hub.shutdown()
     assert sorted(path.name for path in run.iterdir()) == [
-        *("checkpoint-3", "checkpoint-4", "final", "hub.json", "metrics.csv")
+        *("checkpoint-3", "checkpoint-4", "final", "format.json", "hub.json", "metrics.csv")
     ]
     loaded = AutoModelForCausalLM.from_pretrained(hub.download("me/sft", "main", tmp_path / "copy"))
     torch.testing.assert_close(loaded.state_dict(), module.model.state_dict(), atol=0, rtol=0)
@@ -108,7 +108,7 @@ def test_a_checkpoint_alone_has_the_logs_of_its_own_step(model_dir, tmp_path):
 def test_a_signal_waits_for_the_end_of_accumulation_and_starts_no_validation(model_dir, tmp_path):
     stop = AtStep(0, lambda: signal.raise_signal(signal.SIGTERM))
     trainer = fit(Supervised(model_dir), tmp_path, Checkpoint(), Export(), MetricsFile(), WeightAverage(), stop)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-1", "metrics.csv"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-1", "format.json", "metrics.csv"]
     assert "val_loss" not in trainer.callback_metrics
     assert trainer.limit_val_batches == 1.0
 

@@ -60,7 +60,7 @@ def test_the_report_of_a_real_run_holds_its_last_evaluation_even_if_it_is_listed
     page, logged = Page(tmp_path / "report.html"), MetricsTable.read(tmp_path / "metrics.csv").rows[2]
     assert f"mean@4 {100 * logged['eval/mean_at_4']:.1f} %" in page.section("held-out")
     assert {"pass@k against k", "Greedy accuracy", "Reward", "Entropy", "distinct@4"} <= set(page.charts)
-    assert f"{ROWS[0]['problem']} Step 0" in page.section("groups")
+    assert f"{ROWS[0]['problem']} Expected: {ROWS[0]['answer']} Step 0" in page.section("groups")
     assert "Step 2" in page.section("groups")
     assert "update" in page.section("time")
     scores = last_scores(tmp_path)

@@ -178,7 +178,13 @@ def test_overwrite_replaces_the_run_only_once_the_new_one_can_start(model_dir, r
     train(model_dir, run, Checkpoint(overwrite=True), steps=3, start="last", **STEERED)
     assert steps_saved(run) == [1, 2, 3]
     train(model_dir, run, Checkpoint(overwrite=True), steps=1)
-    assert sorted(path.name for path in run.iterdir()) == ["checkpoint-1", "final", "metrics.csv", "notes.txt"]
+    assert sorted(path.name for path in run.iterdir()) == [
+        "checkpoint-1",
+        "final",
+        "format.json",
+        "metrics.csv",
+        "notes.txt",
+    ]
     assert len(metric_rows(run)) == 1
 
 

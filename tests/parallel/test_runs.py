@@ -149,6 +149,18 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(cluster, name, model_di
         torch.testing.assert_close(resumed.reference, expected.reference, rtol=0, atol=5e-6)
 
 
+@pytest.mark.parametrize("groups", [METHOD, LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp"])
+def test_a_checkpoint_of_ddp_resumes_under_fsdp(cluster, name, groups, model_dir, tmp_path):
+    def part(strategy, **more):
+        return saved_run(model_dir, tmp_path / strategy, cluster.options(strategy), **groups, **more)
+
+    expected = cluster.run(lambda: part("ddp"))[0]
+    resumed = cluster.run(lambda: part(name, resume_from=tmp_path / "ddp" / "checkpoint-3"))[0]
+    assert resumed.series("grad_norm") == pytest.approx(expected.series("grad_norm")[3:], rel=1e-4)
+    torch.testing.assert_close(resumed.weights, expected.weights, rtol=0, atol=5e-6)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_trained_module_validates_and_saves_no_frozen_reference(cluster, name, model_dir, tmp_path):
     def fit_and_validate():

@@ -1,11 +1,12 @@
 import logging
+import math
 import random
 
 import pytest
 import torch
 
 from maxent_lightning import Policy, UsageError, score
-from maxent_lightning.policy import head, savings
+from maxent_lightning.policy import head, savings, strips
 from tests.support.plain import assert_same_vector, gradient, plain_scores
 from tests.support.tiny import ARCHITECTURES, tiny_model
 
@@ -66,6 +67,30 @@ def test_values_and_gradients_equal_plain_transformers(architecture, checkpointi
 @pytest.mark.parametrize("share_prompts", [True, False])
 def test_micro_batches_change_nothing(budget, share_prompts):
     assert_like_plain(Policy(tiny_model(), VOCAB, share_prompts=share_prompts), tiny_model(), micro_batch_tokens=budget)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["", "checkpointed"])
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNSHARED))
+def test_attention_in_strips_changes_nothing(architecture, checkpointing, monkeypatch):
+    monkeypatch.setattr(strips, "PAYING_LENGTHS", range(1000))
+    monkeypatch.setattr(strips, "_STRIP_QUERIES", 13)
+    policy = Policy(tiny_model(architecture), VOCAB)
+    policy.tune_training_passes(activation_checkpointing=checkpointing)
+    assert_like_plain(policy, eager(architecture))
+
+
+def test_strips_compute_about_half_of_the_scores_and_a_prompt_once():
+    rng = random.Random(0)
+    prompt, *completions = ([rng.randrange(VOCAB) for _ in range(length)] for length in (96, 193, 193, 193, 193))
+    model = tiny_model(max_position_embeddings=512)
+    policy = Policy(model, VOCAB)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        ours = score(policy, [prompt] * 4, completions)
+    calls = [event.input_shapes for event in profile.events() if event.name == "aten::scaled_dot_product_attention"]
+    computed = sum(math.prod(query[:3]) * key[2] for query, key, *_ in calls)
+    assert computed == len(policy.layers) * model.config.num_attention_heads * 96 * (96 + 4 * 192 + 4 * 288)
+    expected, _ = plain_scores(model, [prompt] * 4, completions, VOCAB)
+    torch.testing.assert_close(ours.logprobs, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_head_bias_counts():

@@ -33,7 +33,7 @@ def write_run(folder, *, steps=4, seed=0, config=None, metrics=None, evaluations
     return folder
 
 
-def write_evaluation(run, step, correct, *, text="", sets=("val",)):
+def write_evaluation(run, step, correct, *, text="", sets=("val",), temperature=1.0):
     """`correct` holds, by prompt, how many of its 4 samples are right. They give 2 different answers at most."""
     folder = run / "evaluations" / "eval" / f"step-{step:06d}"
     folder.mkdir(parents=True)
@@ -49,6 +49,7 @@ def write_evaluation(run, step, correct, *, text="", sets=("val",)):
             "distinct": min(count, 2),
             "modes": 5,
             "prompt": f"question {prompt}{text}",
+            "gold": f"answer {prompt}{text}",
             "completions": [f"{'right' if at < count else 'wrong'} at {step}{text}" for at in range(4)],
         }
         for index, (prompt, count) in enumerate(correct.items())
@@ -62,7 +63,8 @@ def write_evaluation(run, step, correct, *, text="", sets=("val",)):
         metrics |= {name: np.mean(values), f"{name}_low": low, f"{name}_high": high}
     scopes = ["eval", *(f"eval/{name}" for name in sets)]
     named = {f"{scope}/{name}": value for scope in scopes for name, value in metrics.items()}
-    (folder / "summary.json").write_text(json.dumps({"version": 1, "step": step, "metrics": named}))
+    summary = {"version": 1, "step": step, "settings": {"sampled": {"temperature": temperature}}, "metrics": named}
+    (folder / "summary.json").write_text(json.dumps(summary))
     return folder
 
 

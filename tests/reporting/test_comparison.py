@@ -9,7 +9,7 @@ from maxent_lightning.reporting.curves import arms_chart
 from maxent_lightning.reporting.panels import Panel
 from maxent_lightning.reporting.runs import find_runs, read_runs
 from maxent_lightning.reporting.scores import last_scores, score_table
-from tests.reporting.support import Page, write_run
+from tests.reporting.support import Page, write_evaluation, write_run
 
 
 def objective(**settings):
@@ -120,3 +120,12 @@ def test_a_comparison_never_takes_the_place_of_a_runs_report(tmp_path, monkeypat
     assert write_report([a, b], "new/folder/page.html").exists()
     assert list(tmp_path.rglob("report.html")) == []
     assert write_report([a, "study/a"]) == a / "report.html"
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_evaluations_at_other_settings_are_pointed_out(tmp_path, temperature):
+    runs = [write_run(tmp_path / name, config=False) for name in "ab"]
+    write_evaluation(runs[0], 4, [1, 2])
+    write_evaluation(runs[1], 4, [1, 2], temperature=temperature)
+    is_said = "different settings (temperature)" in Page.of(runs, tmp_path / "page.html").source
+    assert is_said == (temperature != 1)

@@ -25,7 +25,7 @@ def test_the_page_sets_the_first_evaluation_beside_the_last(tmp_path):
     assert "12.5% at step 0" in page.section("held-out")
     assert "Step 3: entropy collapse Try a larger alpha." in page.section("warnings")
     assert (
-        "question 0 Step 0 0 of 4 correct, 0 distinct 4\u00d7 wrong at 0 0 ✗ "
+        "question 0 Expected: answer 0 Step 0 0 of 4 correct, 0 distinct 4\u00d7 wrong at 0 0 ✗ "
         "Step 4 4 of 4 correct, 2 distinct 4\u00d7 right at 4 1 ✓"
     ) in page.section("groups")
     assert "max_steps 4" in page.section("config")
@@ -84,7 +84,7 @@ def test_what_a_run_is_still_writing_is_left_out(tmp_path):
         file.write("3,0.")
     page = Page.of(run)
     assert "2 of 4" in page.source
-    assert "At step 0." in page.section("held-out")
+    assert "At step 0, on 2 prompts." in page.section("held-out")
     assert "right at 2" not in page.source
 
 

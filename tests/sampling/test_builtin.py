@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 from dataclasses import replace
 
@@ -5,12 +6,15 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from maxent_lightning import BuiltinSampler, GenerationConfig, Policy, RunError
+from maxent_lightning import BuiltinSampler, GenerationConfig, LoraConfig, Policy, RunError
 from maxent_lightning.parallel import Parallel
+from maxent_lightning.policy.lora import attach_adapters
 from maxent_lightning.policy.packing import Inputs
 from maxent_lightning.rollout import Prompt
 from maxent_lightning.sampling import cache
 from maxent_lightning.sampling.actor import make_requests
+from maxent_lightning.sampling.decoding import DecodeLayout
+from maxent_lightning.sampling.linears import decoding_weights
 from maxent_lightning.sampling.sampler import Listener, Source
 from tests.support.plain import plain_greedy, plain_scores
 from tests.support.tiny import ARCHITECTURES, tiny_model
@@ -37,19 +41,26 @@ def watch_passes(policy):
     return sizes
 
 
+def assert_scores_like_plain(groups, prompts, plain, tokenizer, temperature=1.0):
+    for prompt, group in zip(prompts, groups, strict=True):
+        for completion in group:
+            expected = plain_scores(plain, [prompt], [completion.token_ids], len(tokenizer), temperature)
+            reported = torch.tensor([completion.logprobs]), torch.tensor([completion.entropies])
+            torch.testing.assert_close(reported, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("is_on_cpu", [True, False], ids=["", "as_on_a_gpu"])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_greedy_tokens_and_sampled_scores_equal_plain_transformers(architecture, tokenizer):
+def test_greedy_tokens_and_sampled_scores_equal_plain_transformers(architecture, is_on_cpu, tokenizer, monkeypatch):
+    monkeypatch.setattr(cache.Cache, "is_on_cpu", is_on_cpu)
     model, plain = tiny_model(architecture).train(), tiny_model(architecture)
     plain.set_attn_implementation("eager")
     policy = Policy(model, len(tokenizer))
     greedy = sample(policy, tokenizer, GenerationConfig(max_completion_length=12).greedy())
     assert ids(greedy) == [[plain_greedy(plain, prompt, 12, len(tokenizer), 2)] for prompt in PROMPTS]
 
-    for prompt, group in zip(PROMPTS, sample(policy, tokenizer, UNEVEN, memory_gb=1e-4), strict=True):
-        for completion in group:
-            expected = plain_scores(plain, [prompt], [completion.token_ids], len(tokenizer), UNEVEN.temperature)
-            reported = torch.tensor([completion.logprobs]), torch.tensor([completion.entropies])
-            torch.testing.assert_close(reported, expected, atol=2e-4, rtol=1e-4)
+    groups = sample(policy, tokenizer, UNEVEN, memory_gb=1e-4)
+    assert_scores_like_plain(groups, PROMPTS, plain, tokenizer, UNEVEN.temperature)
     assert model.training
 
 
@@ -161,7 +172,7 @@ def test_broken_weights_are_named(tokenizer):
         sample(policy, tokenizer, UNEVEN)
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "phi", "mixtral"])
+@pytest.mark.parametrize("architecture", [each for each in ARCHITECTURES if each not in ("gpt2", "lfm2", "mamba")])
 def test_long_completions_use_packed_weights_for_the_same_scores(architecture, tokenizer):
     model, in_use = tiny_model(architecture), []
     for name, weight in model.named_parameters():
@@ -169,19 +180,48 @@ def test_long_completions_use_packed_weights_for_the_same_scores(architecture, t
             weight.data = torch.linspace(-0.5, 0.5, len(weight))
     policy = Policy(model, len(tokenizer))
     hook = model.lm_head.register_forward_hook(lambda layer, *_: in_use.append("forward" in vars(layer)))
-    completion = sample(policy, tokenizer, GenerationConfig(2, 40))[0][0]
+    prompts = [*PROMPTS, PROMPTS[0]]  # with memory for a few rows, so that most are read by the packed weights too
+    groups = sample(policy, tokenizer, GenerationConfig(2, 40, stop=["e", "a"]), prompts, memory_gb=1e-4)
     hook.remove()
-    expected, _ = plain_scores(model, PROMPTS[:1], [completion.token_ids], len(tokenizer))
-    assert completion.logprobs == pytest.approx(expected[0].tolist(), abs=2e-4)
+    model.set_attn_implementation("eager")
+    assert_scores_like_plain(groups, prompts, model, tokenizer)
     assert set(in_use) == {torch.backends.mkldnn.is_available()}
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(("rank", "products_per_layer"), [(None, 4), (2, 4 + 7), (3, 4 + 14)])
+def test_layers_that_read_the_same_input_share_a_product(rank, products_per_layer, tokenizer):
+    policy = Policy(tiny_model(), len(tokenizer))
+    if rank:
+        attach_adapters(policy.model, LoraConfig(rank=rank))
+        for weight in filter(lambda each: each.requires_grad, policy.parameters()):
+            weight.data = torch.linspace(-0.3, 0.3, weight.numel()).view_as(weight)
+    sizes = watch_passes(policy)
+    with torch.profiler.profile() as profile:
+        groups = sample(policy, tokenizer, GenerationConfig(2, 40), PROMPTS[:1])
+    products = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+    for_each_pass = products_per_layer * len(policy.layers) + 1  # and the head's
+    assert products == for_each_pass * len(sizes[1:]) * torch.backends.mkldnn.is_available()
+    assert_scores_like_plain(groups, PROMPTS[:1], policy.model, tokenizer)
+
+
+@torch.no_grad()
+def test_layers_give_their_own_outputs_in_any_order_of_calls():
+    rng = random.Random(0)
+    for _ in range(30):
+        layers = torch.nn.ModuleList(torch.nn.Linear(4, rng.choice([2, 3, 4]), rng.random() < 0.5) for _ in range(4))
+        inputs = list(torch.randn(2, 3, 4))
+        with decoding_weights(layers, passes=100):
+            for _ in range(20):
+                layer, given = rng.choice(layers), rng.choice(inputs)
+                torch.testing.assert_close(layer(given), torch.nn.functional.linear(given, layer.weight, layer.bias))
 
 
 @pytest.mark.parametrize("memory_gb", [1.0, 1.3e-4])
 def test_an_accelerators_few_shapes_give_the_same_completions(memory_gb, tokenizer, monkeypatch):
     policy, generation = Policy(tiny_model(), len(tokenizer)), replace(UNEVEN, max_completion_length=70, stop=["e"])
     expected = ids(sample(policy, tokenizer, generation, memory_gb=memory_gb))
-    monkeypatch.setattr(cache, "_FREE_SHAPES", set())
+    monkeypatch.setattr(cache.Cache, "is_on_cpu", False)
     assert ids(sample(policy, tokenizer, generation, memory_gb=memory_gb)) == expected
 
     sizes = watch_passes(policy)
@@ -199,7 +239,7 @@ def test_a_decoding_step_never_reads_a_value_on_the_host(architecture):
     stored.start(slice(0, 3), states * 2 * len(policy.layers))
     rows, length = stored.step_shape(3, 40)
     positions = torch.zeros(rows, dtype=torch.long, device="meta")
-    inputs = Inputs.flat(positions, positions, cache.DecodeLayout(stored, positions, length))
+    inputs = Inputs.flat(positions, positions, DecodeLayout(stored, positions, length))
     with torch.no_grad():
         logits = policy.to("meta")(inputs, lambda hidden, head: head.logits(hidden))
     assert (logits.shape, length) == ((8, policy.vocab_size), 64)

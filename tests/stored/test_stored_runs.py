@@ -75,6 +75,8 @@ def test_it_is_reported_on():
         ("checkpoint-9/manifest.json", ["export", "run", "exported"]),
         ("checkpoint-9/manifest.json", RESUME),
         ("checkpoint-9/trainer_state.json", RESUME),
+        ("format.json", RESUME),
+        ("format.json", ["report", "run"]),
         ("warnings.json", ["report", "run"]),
         ("evaluations/eval/step-000006/summary.json", ["report", "run"]),
         ("rich_completions/rich_completions_step_000001.json", ["report", "run"]),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.config.policy import PolicyConfig
-from maxent_lightning.config.rewards import builtin_name
+from maxent_lightning.config.rewards import GraderConfig, builtin_name
 from maxent_lightning.rewards.builtin import BUILTINS
 from maxent_lightning.sampling.sampler import Sampler
 from maxent_lightning.sampling.vllm import VllmColocatedSampler, VllmServerSampler
@@ -97,9 +97,10 @@ def fewer_timeouts(setup: Setup) -> Iterator[Remedy]:
     runs_code = rewards.code.allow_execution
     if runs_code:
         yield Remedy("more time for the tests", {"model.rewards.code.timeout": min(3 * rewards.code.timeout, 3600)})
-    if not runs_code or "math_accuracy" in map(builtin_name, rewards.functions):
+    if not rewards.grader.fast and (not runs_code or "math_accuracy" in map(builtin_name, rewards.functions)):
         yield Remedy("more time to grade", {"model.rewards.grader.timeout": min(3 * rewards.grader.timeout, 3600)})
-        yield Remedy("grading without symbolic maths", {"model.rewards.grader.fast": "true"})
+        if rewards.grader == GraderConfig():  # `fast` refuses the workers' settings
+            yield Remedy("grading without symbolic maths", {"model.rewards.grader.fast": "true"})
 
 
 def closer_sampler(setup: Setup) -> Iterator[Remedy]:

@@ -1,0 +1,50 @@
+"""Causal attention over lines of a few hundred tokens on a CPU, in strips of queries.
+
+Torch's CPU kernel takes keys 512 at a time, so on such lines it computes every score that the mask then hides. A strip
+is given only the keys up to its own end. The first is as long as the shortest prompt, and is computed once for all
+lines that begin alike.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from maxent_lightning.policy.attention import as_bias, attention
+
+PAYING_LENGTHS = range(128, 1024)
+"""Shorter lines are not worth several calls, and on longer ones the kernel skips enough by itself."""
+_STRIP_QUERIES = 96
+
+
+class Strips:
+    """For lines whose tokens stand at `places` [lines, length], and whose prompts have at least `stem` tokens."""
+
+    def __init__(self, places: np.ndarray, stem: int) -> None:
+        _, distinct, copies = np.unique(places[:, :stem], axis=0, return_index=True, return_inverse=True)
+        self._distinct, self._copies = torch.from_numpy(distinct), torch.from_numpy(copies.ravel())
+        length = places.shape[1]
+        self._ends = np.linspace(stem, length, math.ceil((length - stem) / _STRIP_QUERIES) + 1, dtype=int).tolist()
+        self._biases: dict[tuple[int, int], Tensor] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **settings: float | None) -> Tensor:
+        """Map [lines, heads, length, D] and twice [lines, KV heads, length, D] to [lines, length, heads, D]."""
+        stem, *ends = self._ends
+        first, *strips = query.split([stem, *np.diff(self._ends).tolist()], dim=2)
+        q, k, v = (each.index_select(0, self._distinct) for each in (first, key[:, :, :stem], value[:, :, :stem]))
+        outputs = [attention(q, k, v, None, **settings).index_select(0, self._copies)]
+        for strip, end in zip(strips, ends, strict=True):
+            # The query heads that share a KV head stand in as more of its queries, which the kernel runs faster.
+            folded = strip.unflatten(1, (key.shape[1], -1)).flatten(2, 3)
+            bias = self._bias(strip, folded.shape[2], end)
+            output = attention(folded, key[:, :, :end], value[:, :, :end], bias, **settings)
+            outputs.append(output.unflatten(2, (-1, strip.shape[2])).flatten(1, 2))
+        return torch.cat([each.transpose(1, 2) for each in outputs], dim=1)
+
+    def _bias(self, strip: Tensor, queries: int, end: int) -> Tensor:
+        """[queries, end], shared by all layers."""
+        if (queries, end) not in self._biases:
+            columns = end - strip.shape[2] + torch.arange(queries) % strip.shape[2]
+            self._biases[queries, end] = as_bias(torch.arange(end) <= columns.unsqueeze(-1), strip.dtype)
+        return self._biases[queries, end]
