@@ -79,3 +79,10 @@ def test_the_callbacks_in_a_module_of_ones_own(config, model_dir):
 
     exec(blocks("checkpoints", "python")[0], scope | {"data": None})
     assert scope["trainer"].ckpt_path.endswith("checkpoint-4/training.ckpt")
+
+
+def test_the_readmes_reward_fits_the_answers_that_its_prompt_asks_for():
+    scope = {}
+    exec(blocks("../README", "python")[0], scope)
+    assert r"\boxed{}" in blocks("../README", "yaml")[0]
+    assert scope["exact"](completions=[r"It is \boxed{15}.", r"\boxed{150}"], answer=["15", "15"]) == [1, 0]

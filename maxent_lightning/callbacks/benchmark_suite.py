@@ -10,13 +10,14 @@ from typing import Literal, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 
+from maxent_lightning.callbacks.directory import continues_here, run_directory
 from maxent_lightning.callbacks.evaluating.benchmarks import SUITE, Attempt, benchmark_sources
 from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
 from maxent_lightning.callbacks.evaluating.results import StepResults, results_folder
 from maxent_lightning.callbacks.evaluating.schedule import Schedule
 from maxent_lightning.callbacks.evaluating.scheduled import ScheduledCallback
 from maxent_lightning.callbacks.evaluating.sets import Sets, check_rewards, load_sets, longest_prompt, model_context
-from maxent_lightning.callbacks.host import data_of
+from maxent_lightning.callbacks.host import data_of, on_first_rank
 from maxent_lightning.config.checks import above, at_least, between
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
@@ -25,6 +26,7 @@ from maxent_lightning.errors import RunError, require
 from maxent_lightning.evaluation import terminal
 from maxent_lightning.evaluation.drawing import Drawing
 from maxent_lightning.rewards import RewardSet
+from maxent_lightning.storage.evaluations import claim
 
 log = logging.getLogger(__name__)
 _SECTION, _SUITE, _AFTER_TRAINING = "benchmark_suite", "paper_eval", "benchmarks"
@@ -158,6 +160,11 @@ class BenchmarkSuite(ScheduledCallback):
             )
         return sets
 
+    def on_directory_ready(self, trainer: Trainer, module: LightningModule) -> None:
+        if self.results_dir is not None and self._schedules:  # runs in different folders may have the same name
+            folder, run, is_resumed = self._folder(trainer, _SUITE), run_directory(trainer), continues_here(trainer)
+            on_first_rank(module, lambda: claim(folder, run, may_have_moved=is_resumed))
+
     def _folder(self, trainer: Trainer, job: str) -> Path:
         folder, root = results_folder(trainer, job), Path(trainer.default_root_dir)
         if self.results_dir is None:
@@ -176,7 +183,7 @@ class BenchmarkSuite(ScheduledCallback):
             return {f"{job}/ok": 0.0}
 
     def _run(self, evaluator: Evaluator, job: str) -> dict[str, float]:
-        results = StepResults(self._folder(evaluator.trainer, job), evaluator.step, evaluator.actor.parallel)
+        results = StepResults(self._folder(evaluator.trainer, job), evaluator)
         attempt = Attempt(evaluator, self._sets[job], results, self.timeout)
         greedy, *sampled = (attempt.solve(drawing) for drawing in self._drawings)
         metrics = {task: fmean(shares) for task, shares in greedy.items()}

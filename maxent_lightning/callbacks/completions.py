@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from rich.table import Table
 
+from maxent_lightning.callbacks.directory import run_directory
 from maxent_lightning.callbacks.host import on_first_rank
 from maxent_lightning.config.checks import at_least
 from maxent_lightning.errors import require
@@ -85,8 +86,8 @@ class CompletionLog(Callback):
         rows = list(_rows(step, outputs["groups"], outputs["targets"]))
         if self.num_to_print:
             _print(step, sorted(rows, key=lambda row: row["completion_index"])[: self.num_to_print])
-        if self.to_files:
-            _write(Path(trainer.default_root_dir) / COMPLETIONS / f"{self.key}_step_{step:06d}.json", rows)
+        if self.to_files and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            _write(run_directory(trainer) / COMPLETIONS / f"{self.key}_step_{step:06d}.json", rows)
         for logger in trainer.loggers:
             if self.to_wandb and isinstance(logger, WandbLogger):
                 kept = [row for row in rows if row["completion_index"] == 0 or not self.unique_prompts]

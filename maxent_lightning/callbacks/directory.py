@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from maxent_lightning.callbacks.host import Controlled, as_host, callbacks_of, on_first_rank
+from maxent_lightning.callbacks.host import Controlled, callbacks_of, model_of, on_first_rank
 from maxent_lightning.errors import require
 from maxent_lightning.storage import files, run
 from maxent_lightning.storage.checkpoints import is_ours, verify
@@ -138,7 +138,7 @@ def continues_here(trainer: Trainer) -> bool:
 def _sources(trainer: Trainer, module: LightningModule) -> list[str | Path | None]:
     """Where the run's weights come from. Its config will name them for good."""
     if not isinstance(module, Controlled):
-        return [as_host(module).model.name_or_path] if "model" in dir(module) else []
+        return [] if (model := model_of(module)) is None else [model.name_or_path]
     policy = module.config.policy
     adapter = policy.lora.adapter if policy.lora else None
     return [resumed_from(trainer), policy.name_or_path, adapter, module.config.reference.name_or_path]

@@ -129,7 +129,7 @@ class Evaluation(ScheduledCallback):
         data, limit = data_of(trainer), trainer.limit_val_batches
         sets = data.validation_sets if data else {}
         if data and not sets:
-            limit = 1.0  # the data module has set it to 0, which is not the user's choice
+            limit = data.withheld_val_batches
         if limit == 0:
             return {}
         if self.data is not None:
@@ -173,7 +173,7 @@ class Evaluation(ScheduledCallback):
 
     def _evaluate(self, evaluator: Evaluator, job: str) -> dict[str, float]:
         trainer, step, started = evaluator.trainer, evaluator.step, time.perf_counter()
-        results = StepResults(self._folder(trainer, job), step, evaluator.actor.parallel)
+        results = StepResults(self._folder(trainer, job), evaluator)
         metrics: dict[str, float] = {}
         for drawing in self._drawings:
             metrics |= self._measure(evaluator, drawing, results)

@@ -54,6 +54,11 @@ def as_host(module: LightningModule) -> Host:
     return cast(Host, module)
 
 
+def model_of(module: LightningModule) -> PreTrainedModel | None:
+    """None until `configure_model`, for a module that makes its model there."""
+    return cast(Host, module).model if "model" in dir(module) else None
+
+
 def parallel_of(module: LightningModule) -> Parallel:
     """How to work across the ranks that run this module."""
     return module.actor.parallel if isinstance(module, Acting) else parallel_for(module.trainer.strategy)

@@ -34,7 +34,7 @@ def new_folder(module: LightningModule, target: Path) -> Iterator[Path]:
 
 
 def write_model(module: LightningModule, folder: Path, *, merge_lora: bool, model: nn.Module | None = None) -> None:
-    """Write the host's model, or another one that shares its tokenizer. Every rank must call this."""
+    """Write the host's model, or another one of the same build. Every rank must call this."""
     writer = replace(model_writer(module, model), merge_lora=merge_lora)
     weights = writer.collect(parallel_of(module))
     on_first_rank(module, lambda: writer.write(weights, folder))
@@ -53,9 +53,10 @@ def write_final_model(module: LightningModule, target: Path, *, merge_lora: bool
 
 def model_writer(module: LightningModule, model: nn.Module | None = None) -> ModelWriter:
     tokenizer = _tokenizer_as_trained(module)
-    if model is None and isinstance(module, Acting):
+    if isinstance(module, Acting) and isinstance(model, PreTrainedModel | None):  # a copy has the same adapters
+        policy = module.actor.policy
         revision = module.config.policy.revision if isinstance(module, Controlled) else None
-        return ModelWriter(module.actor.policy.model, tokenizer, module.actor.policy.adapters, base_revision=revision)
+        return ModelWriter(policy.model if model is None else model, tokenizer, policy.adapters, base_revision=revision)
     model = as_host(module).model if model is None else model
     if isinstance(model, PreTrainedModel):
         return ModelWriter(model, tokenizer)

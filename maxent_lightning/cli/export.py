@@ -16,7 +16,7 @@ def export(arguments: list[str]) -> None:
     is_free = not out.exists() or (out.is_dir() and not any(out.iterdir()))
     require(is_free, f"{out} already exists. Name a new or empty folder.")
     if list_checkpoints(checkpoint):
-        checkpoint = last_checkpoint(checkpoint)
+        checkpoint = last_checkpoint(checkpoint, model_only=True)
     require(not options.adapter or holds_adapter(checkpoint), f"--adapter: {checkpoint} holds no LoRA adapter.")
     export_checkpoint(
         checkpoint, out.resolve(), merge_lora=not options.adapter, trust_remote_code=options.trust_remote_code

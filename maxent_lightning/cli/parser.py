@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
-from functools import partial
+from functools import wraps
 from inspect import signature
 from os import PathLike
 from pathlib import Path
@@ -37,9 +37,9 @@ class Parser(LightningArgumentParser):
         """`--data data.yaml` and `data: data.yaml` do not go through `parse_path`. Call it once all sections exist."""
         for action in self._actions:
             if isinstance(action, _ActionConfigLoad):
-                vars(action)["_load_config"] = partial(_checking_first, action._load_config)
+                vars(action)["_load_config"] = _checking_first(action._load_config)
             elif isinstance(action, ActionTypeHint) and action._enable_path:  # an optional group, or a class
-                vars(action)["_check_type"] = partial(_checking_first, action._check_type)
+                vars(action)["_check_type"] = _checking_first(action._check_type)
 
     def refuse_missing_values(self, config: Namespace) -> None:
         """jsonargparse lets `key:` with nothing after it pass for any type, and a switch would then be off."""
@@ -71,10 +71,14 @@ def _read_config(file: Path) -> yaml.MappingNode:
     return root
 
 
-def _checking_first(load: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
-        _read_config(Path(jsonargparse.Path(value).absolute))
-    return load(value, *args, **kwargs)
+def _checking_first(load: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(load)  # jsonargparse chooses the arguments by the signature
+    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(value, str) and value.lower().endswith((".yaml", ".yml")):
+            _read_config(Path(jsonargparse.Path(value).absolute))
+        return load(value, *args, **kwargs)
+
+    return checked
 
 
 def _nulls_inside(value: Any, hint: Any, key: str) -> Iterator[str]:

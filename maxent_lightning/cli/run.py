@@ -12,7 +12,7 @@ import torch
 import transformers
 from jsonargparse import lazy_instance, set_parsing_settings
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, LambdaCallback
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from maxent_lightning.callbacks.directory import continues_here
@@ -65,7 +65,16 @@ def validate(arguments: list[str]) -> None:
     with short_errors():
         cli = RunCLI("validate", arguments)
         path = resume(cli.trainer, cli.model, cli.config.ckpt_path, training=False)
+        callbacks_of(cli.trainer).append(LambdaCallback(setup=_require_validation))
         cli.trainer.validate(cli.model, datamodule=cli.datamodule, ckpt_path=path, verbose=False, weights_only=True)
+
+
+def _require_validation(trainer: Trainer, *_: Any, **__: Any) -> None:
+    """After the data and all other callbacks have had their say, and before the model loads."""
+    require(
+        trainer.limit_val_batches != 0,
+        "There is nothing to evaluate. Set data.validation, and keep trainer.limit_val_batches above 0.",
+    )
 
 
 class RunCLI(LightningCLI):

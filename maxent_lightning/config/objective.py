@@ -177,6 +177,10 @@ class ObjectiveConfig:
     def _check_combinations(self) -> None:
         if not self.alpha:
             unused(self, _SECTION, ["entropy_term"], "while alpha is 0")
+        if self.surrogate == "cispo" and self.clip.ratio_cap:
+            unused(self.clip, f"{_SECTION}.clip", ["low", "high"], "with cispo and a ratio_cap")
+        elif self.surrogate == "cispo" and self.clip.high is not None:
+            unused(self.clip, f"{_SECTION}.clip", ["low"], "with cispo and clip.high")
         if self.advantage is not None:
             unused(self, _SECTION, ["scale_rewards", "pass_at_k"], "with your own advantage")
         require(

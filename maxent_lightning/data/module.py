@@ -82,6 +82,8 @@ class PromptDataModule(LightningDataModule):
         self.prompt_config = prompt
         self.prompts_per_rollout = prompts_per_rollout
         self._loader_config = loader
+        self.withheld_val_batches: float = 0
+        """The Trainer's `limit_val_batches`, if `setup` has turned validation off for want of data."""
         self._check_settings()
         self._forget_prompts(tokenizer=None)
 
@@ -99,8 +101,9 @@ class PromptDataModule(LightningDataModule):
         validation = self._load_validation()
         if loads_training:
             warn_of_unread_files([*self._sources, *validation])
-        if self.trainer and not self._validation_sets:
-            self.trainer.limit_val_batches = 0  # Lightning warns about an empty loader, and rejects None.
+        if self.trainer and not self._validation_sets and self.trainer.limit_val_batches != 0:
+            # Lightning warns about an empty loader, and rejects None.
+            self.withheld_val_batches, self.trainer.limit_val_batches = self.trainer.limit_val_batches, 0
         is_continued = self._stream is not None and self.trainer is not None and self.trainer.global_step > 0
         if stage == "fit" and not is_continued:
             assert self._training is not None

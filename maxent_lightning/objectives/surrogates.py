@@ -31,6 +31,17 @@ def clipped_sides(ratio: Tensor, advantages: Tensor, bounds: tuple[float, float]
     return (ratio < bounds[0]) & (advantages < 0), (ratio > bounds[1]) & (advantages > 0)
 
 
+def clipped_tokens(config: ObjectiveConfig, ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+    """The same for the configured surrogate. CISPO has only a cap, which holds for either sign."""
+    if config.surrogate == "cispo":
+        return torch.zeros_like(ratio, dtype=torch.bool), (ratio > _weight_cap(config)) & (advantages != 0)
+    return clipped_sides(ratio, advantages, config.clip.bounds)
+
+
+def _weight_cap(config: ObjectiveConfig) -> float:
+    return config.clip.ratio_cap or config.clip.bounds[1]
+
+
 def policy_ratio(config: ObjectiveConfig, logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
     """Current over old probability [N, T]: of the token or, for GSPO (arXiv:2507.18071), of its row's mean token."""
     log_ratio = logprobs - old_logprobs
@@ -47,5 +58,5 @@ def policy_loss(
         return config.surrogate(logprobs, old_logprobs, advantages, mask)
     ratio, clip = policy_ratio(config, logprobs, old_logprobs, mask), config.clip
     if config.surrogate == "cispo":  # arXiv:2506.13585: cap the weight, and keep every token's gradient
-        return -ratio.detach().clamp(max=clip.ratio_cap or clip.bounds[1]) * advantages.unsqueeze(-1) * logprobs
+        return -ratio.detach().clamp(max=_weight_cap(config)) * advantages.unsqueeze(-1) * logprobs
     return clipped_loss(ratio, advantages.unsqueeze(-1), clip.bounds, clip.ratio_cap)

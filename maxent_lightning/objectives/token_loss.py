@@ -10,7 +10,7 @@ from maxent_lightning.config.plugins import Surrogate
 from maxent_lightning.objectives.aggregation import entropy_weights, loss_weights, top_entropy_mask
 from maxent_lightning.objectives.loss import StepLoss, Targets
 from maxent_lightning.objectives.masked import masked_mean
-from maxent_lightning.objectives.surrogates import clipped_sides, kl_estimate, policy_loss, policy_ratio
+from maxent_lightning.objectives.surrogates import clipped_tokens, kl_estimate, policy_loss, policy_ratio
 from maxent_lightning.rollout import Coefficients
 
 
@@ -50,7 +50,7 @@ class TokenLoss(StepLoss):
         targets, mask = self.targets, self.targets.mask
         old_logprobs = logprobs if targets.old_logprobs is None else targets.old_logprobs
         ratio = policy_ratio(self.config, logprobs, old_logprobs, mask)
-        low, high = clipped_sides(ratio, targets.advantages.unsqueeze(-1), self.config.clip.bounds)
+        low, high = clipped_tokens(self.config, ratio, targets.advantages.unsqueeze(-1))
         shares = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
         metrics = {name: masked_mean(share.flatten().float(), mask.flatten()) for name, share in shares.items()}
         return self._terms(slice(None), logprobs, entropy) | metrics

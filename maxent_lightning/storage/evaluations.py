@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from maxent_lightning.errors import require
 from maxent_lightning.formats import versioned
 from maxent_lightning.storage import files
 from maxent_lightning.storage.layout import EVALUATIONS
 
 PROMPTS, SUMMARY = "prompts.jsonl", "summary.json"
 VALIDATION_JOB = "eval"
+_OWNER = "run.json"
 
 
 def job_folder(run: Path, job: str = VALIDATION_JOB, *, in_training: bool = True) -> Path:
@@ -33,8 +35,22 @@ def add_records(folder: Path, records: Iterable[Mapping[str, Any]]) -> None:
         file.writelines(json.dumps(record, default=str) + "\n" for record in records)
 
 
-def finish(folder: Path, step: int, metrics: Mapping[str, float], settings: Mapping[str, Any]) -> None:
-    files.write_json(folder / SUMMARY, versioned({"step": step, "settings": settings, "metrics": metrics}))
+def finish(folder: Path, subject: Mapping[str, Any], metrics: Mapping[str, float], settings: Mapping[str, Any]) -> None:
+    """`subject` says which weights were measured."""
+    files.write_json(folder / SUMMARY, versioned({**subject, "settings": settings, "metrics": metrics}))
+
+
+def claim(folder: Path, run: Path, *, may_have_moved: bool) -> None:
+    """Mark a folder outside the run's directory as that run's, unless it is another's."""
+    owner, marker = str(run.resolve()), folder / _OWNER
+    other = files.read_versioned(marker)["run"] if marker.exists() and not may_have_moved else owner
+    require(
+        other == owner,
+        f"{folder} holds the results of {other}. Choose another benchmark_suite.results_dir, or delete that folder.",
+    )
+    with files.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    files.write_json(marker, versioned({"run": owner}))
 
 
 def finished(job: Path) -> dict[int, Path]:

@@ -85,12 +85,12 @@ def has_trained(run: Path) -> bool:
         return True  # someone else's file
 
 
-def last_checkpoint(run: Path) -> Path | None:
-    """The newest checkpoint that is whole."""
+def last_checkpoint(run: Path, *, model_only: bool = False) -> Path | None:
+    """The newest checkpoint that is whole, or whose model is."""
     faults = []
     for folder in reversed(list_checkpoints(run).values()):
         try:
-            verify(folder)
+            verify(folder, model_only=model_only)
         except DamagedCheckpoint as fault:
             faults.append(str(fault))
         else:

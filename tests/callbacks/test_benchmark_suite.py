@@ -62,6 +62,17 @@ def test_it_keeps_the_validation_schedule_when_validation_is_off(model_dir, tmp_
     assert len(stored(tmp_path / "all/run7/benchmarks/step-000003")[1]) == 2
 
 
+def test_another_run_of_the_same_name_cannot_take_the_results_folder(model_dir, tmp_path, files):
+    def run(parent):
+        train(model_dir, tmp_path / parent / "seed1", [BenchmarkSuite(**files, results_dir=str(tmp_path / "all"))], 1)
+
+    run("grpo")
+    run("grpo")
+    with pytest.raises(UsageError, match=r"holds the results of .*grpo.seed1"):
+        run("xdr")
+    assert len(stored(tmp_path / "all/seed1/step-000001")[1]) == 6
+
+
 def test_benchmarks_after_training_need_no_suite(model_dir, tmp_path, files):
     suite = BenchmarkSuite(after_training=[f"{files['data_dir']}/AIME_2024.jsonl"], limit=2, **SHORT)
     rows = train(model_dir, tmp_path, [suite], 4, sampler=counting()).rows

@@ -128,6 +128,18 @@ def test_limit_val_batches_counts_batches_of_prompts(model_dir, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("limit", "samples"), [(1, 8), (0, None)])
+def test_that_limit_holds_for_the_callbacks_own_data(model_dir, tmp_path, limit, samples):
+    options = {"data": {"validation": []}, "trainer": {"limit_val_batches": limit}}
+    rows = train(model_dir, tmp_path, [Evaluation(data=ROWS, batch_size=2)], 1, **options).rows
+    assert rows.by_step[1].get("eval/samples") == samples
+
+
+def test_validate_records_the_model_that_it_measured(model_dir, tmp_path):
+    validate(model_dir, tmp_path, Evaluation())
+    assert stored(tmp_path / "evaluations/validate/eval/step-000000")[0]["model"] == str(model_dir)
+
+
 def test_only_its_own_seed_changes_the_samples(model_dir, tmp_path):
     first = validate(model_dir, tmp_path, Evaluation(), seed=1)
     assert first == validate(model_dir, tmp_path, Evaluation(), seed=2)

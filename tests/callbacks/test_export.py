@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from maxent_lightning import Checkpoint, Export, PromptConfig, UsageError
+from maxent_lightning import Checkpoint, Export, PromptConfig, UsageError, WeightAverage
 from maxent_lightning.cli import main
 from tests.support.stored import train, weight_bytes
 from tests.support.tiny import save_tiny_model
@@ -69,12 +69,19 @@ def test_lora_merged_or_as_an_adapter_from_the_run_or_from_a_checkpoint(model_di
     )
 
 
-def test_a_model_is_exported_from_a_checkpoint_that_has_lost_its_training_state(model_dir, tmp_path):
+@pytest.mark.parametrize("named", ["checkpoint-1", "."])
+def test_a_model_is_exported_from_a_checkpoint_that_has_lost_its_training_state(model_dir, tmp_path, named):
     train(model_dir, tmp_path, Checkpoint(), Export(enabled=False), steps=1)
     assert not (tmp_path / "final").exists()
     (tmp_path / "checkpoint-1/training.ckpt").unlink()
-    main(["export", str(tmp_path / "checkpoint-1"), str(tmp_path / "out")])
+    main(["export", str(tmp_path / named), str(tmp_path / "out")])
     assert weight_bytes(tmp_path / "out") == weight_bytes(tmp_path / "checkpoint-1")
+
+
+def test_the_average_of_a_lora_run_is_merged_too(model_dir, tmp_path):
+    latest = WeightAverage(momentum=0, every_n_steps=1, warmup_steps=0)
+    train(model_dir, tmp_path, latest, policy={"lora": {"rank": 2}})
+    assert weight_bytes(tmp_path / "averaged") == weight_bytes(tmp_path / "final")
 
 
 def test_merge_lora_needs_lora(model_dir, tmp_path):

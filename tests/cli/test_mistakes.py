@@ -257,3 +257,13 @@ def test_help_documents_the_nested_options(capsys, flag, expected):
     with pytest.raises(SystemExit):
         main(["fit", flag])
     assert expected in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("key", ["model.policy.lora", "model.objective.listwise", "data.train", "sampler"])
+def test_the_file_of_a_group_inside_a_section_is_checked(key, config, no_weights, tmp_path, capsys):
+    (tmp_path / "part.yaml").write_text("name: 1\nname: 2\n")
+    assert "'name' is set twice" in failure(["fit", "--config", config, f"--{key}", "part.yaml"], capsys)
+
+
+def test_validate_needs_something_to_evaluate(config, no_weights, capsys):
+    assert "nothing to evaluate. Set data.validation" in failure(["validate", "--config", config], capsys)

@@ -137,7 +137,7 @@ def test_a_checkpoint_of_another_model_is_named(config, run, tmp_path, capsys):
 @pytest.mark.slow
 def test_lightnings_switches_are_honoured(model_dir, tmp_path):
     config = write_config(tmp_path, model_dir, trainer={"max_steps": 1, "enable_checkpointing": False})
-    main(["fit", "--config", config, "--trainer.fast_dev_run", "true"])
+    main(["fit", "--config", config, "--trainer.fast_dev_run", "true", "--completions.to_files", "true"])
     assert not (tmp_path / "run").exists()
     main(["fit", "--config", config])
     main(["fit", "--config", str(tmp_path / "run/config.yaml"), "--checkpoint.overwrite", "true"])

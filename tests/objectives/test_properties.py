@@ -12,7 +12,7 @@ from maxent_lightning.objectives.advantages import group_advantages, pass_at_k_a
 from maxent_lightning.objectives.aggregation import loss_weights, top_entropy_mask
 from maxent_lightning.objectives.listwise import ListwiseLoss, reward_distribution
 from maxent_lightning.objectives.loss import Targets
-from maxent_lightning.objectives.surrogates import kl_estimate, policy_loss
+from maxent_lightning.objectives.surrogates import clipped_tokens, kl_estimate, policy_loss
 from maxent_lightning.objectives.token_loss import TokenLoss
 from maxent_lightning.policy.scoring import token_mask
 from maxent_lightning.rollout import Coefficients
@@ -129,3 +129,15 @@ def test_the_sampler_correction_is_per_token_and_capped():
     loss = TokenLoss(ObjectiveConfig(), targets, Coefficients(), max_completion_length=3, vocab_size=9, mismatch_cap=3)
     loss.part(torch.tensor([0]), logprobs, None, logprobs).backward()
     assert (-3 * logprobs.grad[0]).tolist() == pytest.approx([1, math.exp(-0.5), 3])
+
+
+def test_cispo_counts_as_clipped_only_what_reaches_its_cap():
+    config = ObjectiveConfig(surrogate="cispo", clip=ClipConfig(ratio_cap=5))
+    low, high = clipped_tokens(config, torch.tensor([1.5, 0.5, 6, 6, 6]), torch.tensor([1.0, -1, 1, -1, 0]))
+    assert (low.any(), high.tolist()) == (False, [False, False, True, True, False])
+
+
+@pytest.mark.parametrize("clip", [{"ratio_cap": 5, "high": 0.3}, {"ratio_cap": 5, "low": 0.1}, {"low": 0.1, "high": 1}])
+def test_cispo_refuses_bounds_that_it_would_not_use(clip):
+    with pytest.raises(ValueError, match="cispo"):
+        ObjectiveConfig(surrogate="cispo", clip=ClipConfig(**clip))

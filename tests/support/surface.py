@@ -29,7 +29,11 @@ RETURNED = {
     "Verdict": "tasks",
     "RunWarning": "storage.warnings",
 }
-METRIC_PREFIXES = {"Training": "train", "Validation": "eval", "Benchmarks": "paper_eval"}
+METRIC_PREFIXES = {
+    "Training": ["train"],
+    "Validation": ["eval", "eval/greedy", "eval/<set>", "eval/<set>/greedy"],
+    "Benchmarks": ["paper_eval", "benchmarks"],
+}
 
 
 def surface():
@@ -132,9 +136,11 @@ def built_ins():
 def metrics():
     """From metrics.md, which evaluation/test_documented_metrics.py compares with what real runs log."""
     for section in (DOCS / "metrics.md").read_text(encoding="utf-8").split("\n## "):
-        if prefix := METRIC_PREFIXES.get(section.partition("\n")[0]):
-            cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
-            yield from (f"metric {prefix}/{name}" for cell in cells for name in quoted(cell))
+        for part in section.split("\n### "):
+            prefixes = METRIC_PREFIXES.get(section.partition("\n")[0], [])
+            prefixes = [*prefixes, "eval"] if part.startswith("Rewards and completions") else prefixes
+            names = [name for cell in re.findall(r"^\| (`.*?) \|", part, re.MULTILINE) for name in quoted(cell)]
+            yield from (f"metric {prefix}/{name}" for prefix in prefixes for name in names)
 
 
 def quoted(text):

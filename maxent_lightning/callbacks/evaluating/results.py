@@ -6,7 +6,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from maxent_lightning.parallel import Parallel
+from maxent_lightning.callbacks.directory import resumed_from
+from maxent_lightning.callbacks.evaluating.evaluator import Evaluator
 from maxent_lightning.storage import evaluations
 
 
@@ -17,12 +18,15 @@ def results_folder(trainer: Trainer, job: str) -> Path:
 class StepResults:
     """All ranks call it and the first writes, so that a failure stops them all."""
 
-    def __init__(self, job: Path, step: int, parallel: Parallel) -> None:
-        self._folder, self._step, self._parallel = evaluations.step_folder(job, step), step, parallel
-        parallel.on_first_rank(lambda: evaluations.begin(self._folder))
+    def __init__(self, job: Path, evaluator: Evaluator) -> None:
+        self._folder, self._parallel = evaluations.step_folder(job, evaluator.step), evaluator.actor.parallel
+        self._subject: dict[str, Any] = {"step": evaluator.step}
+        if evaluator.trainer.state.fn == "validate":  # of any model, where a run's own results need no label
+            self._subject["model"] = str(resumed_from(evaluator.trainer) or evaluator.actor.policy.model.name_or_path)
+        self._parallel.on_first_rank(lambda: evaluations.begin(self._folder))
 
     def add(self, records: Iterable[Mapping[str, Any]]) -> None:
         self._parallel.on_first_rank(lambda: evaluations.add_records(self._folder, records))
 
     def finish(self, metrics: Mapping[str, float], settings: Mapping[str, Any]) -> None:
-        self._parallel.on_first_rank(lambda: evaluations.finish(self._folder, self._step, metrics, settings))
+        self._parallel.on_first_rank(lambda: evaluations.finish(self._folder, self._subject, metrics, settings))

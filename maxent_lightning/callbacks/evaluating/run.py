@@ -5,6 +5,7 @@ from typing import Protocol, cast
 from lightning.pytorch import LightningModule
 from transformers import PreTrainedTokenizerBase
 
+from maxent_lightning.callbacks.host import Controlled
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.errors import require
 from maxent_lightning.learning.learner import Learner
@@ -20,7 +21,7 @@ class Run(Protocol):
 
 
 def run_of(module: LightningModule) -> Run | None:
-    return cast(Run, module) if isinstance(vars(module).get("config"), MethodConfig) else None
+    return cast(Run, module) if isinstance(module, Controlled) else None
 
 
 def tokenizer_of(module: LightningModule) -> PreTrainedTokenizerBase:

@@ -6,7 +6,7 @@ from itertools import islice
 from lightning.pytorch import LightningModule
 
 from maxent_lightning.callbacks.evaluating.run import run_of, tokenizer_of
-from maxent_lightning.callbacks.host import as_host
+from maxent_lightning.callbacks.host import model_of
 from maxent_lightning.config.data import PromptConfig, SourceConfig
 from maxent_lightning.config.generation import GenerationConfig
 from maxent_lightning.data import load_prompts
@@ -49,6 +49,4 @@ def model_context(module: LightningModule) -> int | None:
     """The longest sequence that the model takes; None if it has no limit, or is not there yet to say."""
     if run := run_of(module):
         return context_length(run.config.policy)
-    if "model" not in dir(module) or module.model is None:
-        return None
-    return context_of(as_host(module).model.config)
+    return None if (model := model_of(module)) is None else context_of(model.config)
