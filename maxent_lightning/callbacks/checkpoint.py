@@ -18,6 +18,7 @@ from maxent_lightning.callbacks.signals import StopRequest
 from maxent_lightning.config.checks import above, at_least
 from maxent_lightning.errors import ResumableError, require
 from maxent_lightning.formats import VERSION, check_version, versioned
+from maxent_lightning.parallel import sharding_of
 from maxent_lightning.storage import checkpoints, files
 from maxent_lightning.storage.checkpoints import CONTROLLER_STATE, TRAINER_STATE, TRAINING_STATE
 
@@ -183,6 +184,7 @@ class Checkpoint(RunWriter, callbacks.Checkpoint):
         history = [{"step": step} | {k: v for k, v in row.items() if math.isfinite(v)} for step, row in rows.items()]
         return {
             "version": VERSION,
+            "sharding": sharding_of(trainer.strategy),
             "global_step": trainer.global_step,
             "num_input_tokens_seen": int(trainer.callback_metrics.get("train/num_tokens", 0)),
             "max_steps": trainer.max_steps,

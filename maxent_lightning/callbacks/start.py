@@ -12,7 +12,7 @@ from maxent_lightning.callbacks.host import Controlled
 from maxent_lightning.config.method import MethodConfig
 from maxent_lightning.config.policy import LoraConfig
 from maxent_lightning.errors import UsageError, require
-from maxent_lightning.parallel import check_can_resume
+from maxent_lightning.parallel import sharding_of
 from maxent_lightning.storage.checkpoints import (
     ADAPTER_CONFIG,
     CONTROLLER_STATE,
@@ -54,7 +54,7 @@ def resume(
     state = folder / TRAINING_STATE
     if state.is_file() or (state.is_dir() and training):  # only the strategy that wrote shards can read them
         if training:
-            check_can_resume(trainer.strategy, state)
+            _require_same_sharding(trainer, folder)
         return str(state)
     if not isinstance(module, Controlled):
         raise UsageError(f"{type(module).__name__} cannot be restored from {folder}. Load it with from_pretrained.")
@@ -83,6 +83,16 @@ def _find(run: Path, checkpoint: str | PathLike[str], training: bool) -> Path | 
     )
     verify(folder)
     return folder
+
+
+def _require_same_sharding(trainer: Trainer, folder: Path) -> None:
+    written = read_json(folder / TRAINER_STATE)["sharding"]
+    strategy = "one device or ddp" if written == "none" else written
+    require(
+        written == sharding_of(trainer.strategy),
+        f"{folder} was written under {strategy}. Resume it with the same trainer.strategy, or start a new run from its "
+        f"weights with model.policy.{'lora.adapter' if holds_adapter(folder) else 'name_or_path'}.",
+    )
 
 
 def _require_same_kind(config: MethodConfig, folder: Path, training: bool) -> None:

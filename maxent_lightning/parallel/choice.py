@@ -1,12 +1,10 @@
 """From a strategy of a Trainer or of Fabric to what it needs of us."""
 
-from pathlib import Path
-
 from lightning.fabric import strategies as fabric
 from lightning.pytorch import strategies as trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
-from maxent_lightning.errors import UsageError, require
+from maxent_lightning.errors import UsageError
 from maxent_lightning.parallel.base import Parallel, Strategy
 from maxent_lightning.parallel.ddp import Ddp, FabricDdp
 from maxent_lightning.parallel.fsdp import Fsdp
@@ -46,18 +44,11 @@ def trains_in_children(strategy: trainer.Strategy) -> bool:
     return isinstance(strategy.launcher, _MultiProcessingLauncher)
 
 
-def check_can_resume(strategy: trainer.Strategy, state: Path) -> None:
-    """A sharded strategy writes the state of training as a folder, and only the same strategy can read it."""
-    if state.is_dir():
-        is_deepspeed = (state / "latest").exists()
-        readers = (
-            (trainer.DeepSpeedStrategy,) if is_deepspeed else (trainer.ModelParallelStrategy, trainer.FSDPStrategy)
-        )
-        writer, can_read = "DeepSpeed" if is_deepspeed else "FSDP", isinstance(strategy, readers)
-    else:
-        writer, can_read = "another strategy than DeepSpeed", not isinstance(strategy, trainer.DeepSpeedStrategy)
-    require(
-        can_read,
-        f"{state.parent} was written under {writer}. Resume it with the same trainer.strategy, or start a new run "
-        "from its weights with model.policy.name_or_path.",
-    )
+def sharding_of(strategy: trainer.Strategy) -> str:
+    """Each of these lays out the state of training in its own way, and fails or hangs on another's."""
+    kinds = {
+        "deepspeed": trainer.DeepSpeedStrategy,
+        "fsdp": trainer.FSDPStrategy,
+        "fsdp2": trainer.ModelParallelStrategy,
+    }
+    return next((name for name, kind in kinds.items() if isinstance(strategy, kind)), "none")

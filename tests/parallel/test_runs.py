@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from maxent_lightning import Checkpoint, Evaluation, Export, MetricsFile, resume
+from maxent_lightning import Checkpoint, Evaluation, Export, MetricsFile, UsageError, resume
 from maxent_lightning.storage.metrics import MetricsTable
 from tests.parallel.runs import EMA, SMALL_PASSES, assert_identical, run, sampler, whole_weights
 from tests.parallel.strategies import NAMES, Cluster
@@ -149,15 +149,29 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(cluster, name, model_di
         torch.testing.assert_close(resumed.reference, expected.reference, rtol=0, atol=5e-6)
 
 
-@pytest.mark.parametrize("groups", [METHOD, LORA], ids=["whole", "lora"])
-@pytest.mark.parametrize("name", ["fsdp2", "fsdp"])
-def test_a_checkpoint_of_ddp_resumes_under_fsdp(cluster, name, groups, model_dir, tmp_path):
-    def part(strategy, **more):
-        return saved_run(model_dir, tmp_path / strategy, cluster.options(strategy), **groups, **more)
+@pytest.mark.parametrize(
+    ("writer", "reader", "named"),
+    [
+        ("ddp", "fsdp2", "one device or ddp"),
+        ("ddp", "fsdp", "one device or ddp"),
+        ("fsdp2", "fsdp", "fsdp2"),
+        ("fsdp", "ddp", "fsdp"),
+        ("deepspeed_stage_2", "fsdp2", "deepspeed"),
+    ],
+)
+def test_a_checkpoint_of_another_sharding_is_refused(cluster, writer, reader, named, model_dir, tmp_path):
+    def both():
+        saved_run(model_dir, tmp_path / "a", cluster.options(writer), 3)
+        with pytest.raises(UsageError, match=rf"written under {named}\. "):
+            saved_run(model_dir, tmp_path / "b", cluster.options(reader), resume_from=tmp_path / "a" / "checkpoint-3")
 
-    expected = cluster.run(lambda: part("ddp"))[0]
-    resumed = cluster.run(lambda: part(name, resume_from=tmp_path / "ddp" / "checkpoint-3"))[0]
-    assert resumed.series("grad_norm") == pytest.approx(expected.series("grad_norm")[3:], rel=1e-4)
+    cluster.run(both)
+
+
+def test_a_checkpoint_of_ddp_resumes_on_one_device(cluster, model_dir, tmp_path):
+    expected = cluster.run(lambda: saved_run(model_dir, tmp_path / "a", cluster.options("ddp"), **LORA))[0]
+    start = tmp_path / "a" / "checkpoint-3"
+    resumed = cluster.alone(lambda options: saved_run(model_dir, tmp_path / "b", options, resume_from=start, **LORA))
     torch.testing.assert_close(resumed.weights, expected.weights, rtol=0, atol=5e-6)
 
 
