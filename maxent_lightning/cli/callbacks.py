@@ -45,7 +45,7 @@ def apply_enable_checkpointing(config: Namespace, parser: ArgumentParser) -> Non
     for name, value in config.checkpoint.items():
         require(
             name == "overwrite" or value in (parser.get_default(f"checkpoint.{name}"), _NO_SAVING.get(name, ...)),
-            f"checkpoint.{name} has no effect while trainer.enable_checkpointing is false.",
+            f"checkpoint.{name} has no effect while trainer.enable_checkpointing is false. Remove it.",
         )
     config.checkpoint.update(Namespace(**_NO_SAVING))
 
